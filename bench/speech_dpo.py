@@ -1,0 +1,66 @@
+"""Pretrain on spoken digits, then tune on pairs of real recordings, and report held-out reward accuracy.
+
+$ python bench/speech_dpo.py SPEECH_FOLDER WORK_FOLDER [flags for train_dpo.py]
+
+SPEECH_FOLDER is the Free Spoken Digit Dataset with a metadata.csv (file_name, text, speaker). In a pair, one
+speaker says the prompt's word (chosen) and another word (rejected). Takes 0 to 4 are the data set's official test
+set: they reach neither the codec nor any training. Takes 5 to 9 are the validation split of both stages.
+"""
+
+import csv
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+_ROOT = Path(__file__).resolve().parents[1]
+
+
+def _run(script: str, *arguments: str) -> None:
+    subprocess.run([sys.executable, _ROOT / script, *arguments], check=True)
+
+
+def _write_inputs(speech: Path, work: Path) -> None:
+    with (speech / "metadata.csv").open(newline="") as file:
+        clips = [row | {"file_name": str(speech / row["file_name"])} for row in csv.DictReader(file)]
+    for clip in clips:
+        take = int(Path(clip["file_name"]).stem.rsplit("_", 1)[1])
+        clip["split"] = "test" if take < 5 else "val" if take < 10 else "train"
+    rng, pairs = random.Random(0), []
+    for clip in clips:
+        others = [
+            other["file_name"]
+            for other in clips
+            if (other["speaker"], other["split"]) == (clip["speaker"], clip["split"]) and other["text"] != clip["text"]
+        ]
+        sides = {"chosen_audio": clip["file_name"], "rejected_audio": rng.choice(others)}
+        pairs.append({"prompt": clip["text"], **sides, "split": clip["split"]})
+    for name, rows, left_out in (("clips", clips, "test"), ("pairs", pairs, "test"), ("test_pairs", pairs, "val")):
+        (work / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows if row["split"] != left_out))
+
+
+def main() -> None:
+    speech, work = (Path(path).resolve() for path in sys.argv[1:3])
+    work.mkdir(parents=True, exist_ok=True)
+    _write_inputs(speech, work)
+    _run("prepare_memmap.py", f"--input={work}/clips.jsonl", f"--out_dir={work}/clips")
+    _run("train_pretrain.py", "config/pretrain_speech.py", f"--data_dir={work}/clips", f"--out_dir={work}/pretrained")
+    # The test pairs share their training rows with `pairs`, so that run repeats the same tuning and only measures anew.
+    for name in ("pairs", "test_pairs"):
+        _run(
+            "prepare_memmap.py", f"--input={work}/{name}.jsonl", f"--out_dir={work}/{name}", f"--like={work}/pretrained"
+        )
+        places = [
+            f"--data_dir={work}/{name}",
+            f"--preload_checkpoint={work}/pretrained",
+            f"--out_dir={work}/dpo_{name}",
+        ]
+        _run("train_dpo.py", "config/dpo_speech.py", *places, "--eval_iters=None", *sys.argv[3:])
+    for name, label in (("pairs", "validation"), ("test_pairs", "test")):
+        accuracy = json.loads((work / f"dpo_{name}" / "summary.json").read_text())["val/reward_accuracy"]
+        print(f"reward accuracy of the last model on the {label} pairs: {accuracy:.1%}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,13 @@
+# Tune the model of pretrain_speech.py on pairs of recordings.
+# python prepare_memmap.py --input=pairs.jsonl --like=out/speech --out_dir=data/speech_pairs
+data_dir = "data/speech_pairs"
+preload_checkpoint = "out/speech"
+out_dir = "out/speech_{loss_type}_beta{dpo_beta}"
+wandb_run_name = "speech_{loss_type}_beta{dpo_beta}"
+batch_size = 32
+max_iters = 300
+warmup_iters = 20
+learning_rate = 2e-4
+sft_loss_scale = 0.1
+eval_interval = 100
+log_interval = 25

@@ -1,0 +1,12 @@
+# Spoken words of about a second, such as the Free Spoken Digit Dataset.
+# python prepare_memmap.py --input=speech/ --out_dir=data/speech
+data_dir = "data/speech"
+out_dir = "out/speech"
+block_size = 128
+batch_size = 32
+dropout = 0.1
+max_iters = 900
+warmup_iters = 50
+learning_rate = 2e-3
+eval_interval = 150
+log_interval = 50

@@ -1,0 +1,220 @@
+"""Override a script's globals from config files, then from flags.
+
+$ python script.py [config.py ...] [--key=value ...]
+
+A setting is an annotated global above the call to `configure`, or in a file that the script takes with
+`import *`. A config file is Python, so run only those that you trust.
+"""
+
+import ast
+import difflib
+import inspect
+import math
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from types import ModuleType, NoneType, UnionType
+from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
+
+from utils.errors import UserError, exit_on_user_error
+
+
+class _Rule(NamedTuple):
+    wording: str
+    holds: Callable[[Any], bool]
+
+
+Count = Annotated[int, _Rule("above 0", lambda value: value > 0)]
+Whole = Annotated[int, _Rule("that is 0 or more", lambda value: value >= 0)]
+Positive = Annotated[float, _Rule("above 0", lambda value: value > 0)]
+NonNegative = Annotated[float, _Rule("that is 0 or more", lambda value: value >= 0)]
+Share = Annotated[float, _Rule("from 0 to below 1", lambda value: 0 <= value < 1)]
+Template = Annotated[str, _Rule("that isn't empty", bool)]  # {name} becomes that setting's value
+
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_TYPE_NAMES = {int: "a whole number", float: "a number", bool: "True or False", str: "text", NoneType: "None"}
+
+
+class Config(dict[str, Any]):
+    """Every setting's final value, also as an attribute. `given` names those that the user set."""
+
+    given: frozenset[str] = frozenset()
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
+class _Setting(NamedTuple):
+    kind: Any
+    comment: str = ""
+    heading: str = ""
+
+
+@exit_on_user_error()
+def configure(namespace: dict[str, Any], also: Mapping[str, Any] | None = None) -> Config:
+    """Apply the command line to `namespace`. `also` gives the types of further names that have no default."""
+    declared = dict(_declared_settings(namespace))
+    undeclared = {name: _Setting(kind) for name, kind in (also or {}).items() if name not in declared}
+    settings = declared | undeclared
+    config = Config({name: namespace[name] for name in declared})
+    if {"--help", "-h"} & set(sys.argv[1:]):
+        print(_help(namespace["__doc__"] or "", declared, config, list(undeclared)))
+        raise SystemExit(0)
+
+    def assign(name: str, value: Any, origin: str, from_flag: bool) -> None:
+        if name not in settings:
+            nearest = difflib.get_close_matches(name.lower(), settings, n=1, cutoff=0)[0]
+            own = "" if from_flag else " Start a variable of your own with an underscore."
+            raise UserError(f"{origin}: unknown setting '{name}'. Did you mean '{nearest}'?{own} See --help.")
+        try:
+            config[name] = _convert(value, settings[name].kind, from_flag)
+        except ValueError:
+            raise UserError(f"{origin}: {name} must be {_describe(settings[name].kind)}, not {value!r}.") from None
+        config.given |= {name}
+
+    files, flags = _split_arguments(sys.argv[1:], settings)
+    for file in files:
+        for name, value, origin in _run_config_file(_find(file, Path(namespace["__file__"]).parent), config):
+            assign(name, value, origin, from_flag=False)
+    for name, text in flags:
+        assign(name, text, f"--{name}", from_flag=True)
+    for name, setting in declared.items():
+        if Template in _options(setting.kind) and config[name] is not None:
+            config[name] = _expand(name, config)
+        namespace[name] = config[name]
+    return config
+
+
+def _declared_settings(namespace: dict[str, Any]) -> Iterator[tuple[str, _Setting]]:
+    """Read the source, which alone has the comments and the order."""
+    source = Path(namespace["__file__"]).read_bytes()
+    lines, heading = source.splitlines(), ""
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.ImportFrom) and node.module and node.names[0].name == "*":
+            yield from _declared_settings(vars(sys.modules[node.module]))
+        elif isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name):
+            name = node.target.id
+            if name in namespace and not name.startswith("_"):
+                above = lines[node.lineno - 2].decode()
+                heading = above.lstrip("# ") if above.startswith("#") else heading
+                comment = lines[(node.end_lineno or node.lineno) - 1][node.end_col_offset :].decode().lstrip("# ")
+                yield name, _Setting(eval(ast.unparse(node.annotation), namespace), comment, heading)
+
+
+def _split_arguments(arguments: list[str], settings: Mapping[str, _Setting]) -> tuple[list[str], list[tuple[str, str]]]:
+    files, flags = [], []
+    while arguments:
+        argument, *arguments = arguments
+        if not argument.startswith("-"):
+            files.append(argument)
+            continue
+        name, equals, text = argument.lstrip("-").partition("=")
+        name = name.replace("-", "_")
+        if not equals and name in settings:
+            following = arguments[0] if arguments else "--"
+            if bool in _options(settings[name].kind) and following.lower() not in (*_BOOLEANS, "auto"):
+                text = "True"
+            elif following.startswith("--"):
+                raise UserError(f"{argument} has no value. Write --{name}=VALUE.")
+            else:
+                text, *arguments = arguments
+        flags.append((name, text))
+    return files, flags
+
+
+def _find(file: str, script_folder: Path) -> Path:
+    for path in (Path(file), script_folder / file):
+        if path.is_file() and path.suffix.lower() == ".py":
+            return path
+    remedy = f"Write --{file}." if "=" in file else "Give the path of a .py file, or write --key=value."
+    raise UserError(f"'{file}' is not a config file, here or in {script_folder.resolve()}. {remedy}")
+
+
+def _run_config_file(path: Path, config: Config) -> Iterator[tuple[str, Any, str]]:
+    """Yield what the file assigns. It can read the settings so far."""
+    try:
+        tree = ast.parse(path.read_bytes(), str(path))
+    except (SyntaxError, ValueError) as error:
+        raise UserError(f"{path}: not Python in UTF-8: {error}. Correct it.") from None
+    scope = dict(config)
+    try:
+        exec(compile(tree, str(path), "exec"), scope)
+    except Exception as error:
+        line = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        raise UserError(f"{path}, line {line[-1] if line else 1}: {error!r}. Correct that line.") from None
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and node.id in scope:
+            value = scope[node.id]
+            if not node.id.startswith("_") and not isinstance(value, ModuleType) and not inspect.isfunction(value):
+                yield node.id, value, f"{path}, line {node.lineno}"
+
+
+def _options(kind: Any) -> tuple[Any, ...]:
+    return get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
+
+
+def _convert(value: Any, kind: Any, from_flag: bool) -> Any:
+    """Give `value` the type `kind`, or raise ValueError. Only a flag's text is parsed."""
+    if NoneType in _options(kind) and (value is None or (from_flag and value.lower() in ("none", ""))):
+        return None
+    for option in _options(kind):
+        base, *rules = get_args(option) if get_origin(option) is Annotated else (option,)
+        try:
+            converted = _convert_plain(value, base, from_flag)
+        except (ValueError, KeyError):
+            continue
+        if all(rule.holds(converted) for rule in rules):
+            return converted
+    raise ValueError(value)
+
+
+def _convert_plain(value: Any, kind: Any, from_flag: bool) -> Any:
+    if get_origin(kind) is Literal and value in get_args(kind):
+        return value
+    if kind is str and isinstance(value, str | Path):
+        return str(value)
+    if kind is bool and (from_flag or isinstance(value, bool)):
+        return _BOOLEANS[str(value).lower()]
+    if kind in (int, float) and (from_flag or not isinstance(value, bool | str)):
+        number = float(str(value))
+        if kind is float and math.isfinite(number):
+            return number
+        if number.is_integer():  # also 1e4; digits are read as they are, since a float would round large ones
+            return int(value) if str(value).isdigit() else int(number)
+    raise ValueError(value)
+
+
+def _describe(kind: Any) -> str:
+    def one(option: Any) -> str:
+        if get_origin(option) is Literal:
+            return "one of " + ", ".join(map(str, get_args(option)))
+        if get_origin(option) is Annotated:
+            return f"{one(get_args(option)[0])} {get_args(option)[1].wording}"
+        return _TYPE_NAMES.get(option, str(option))
+
+    return ", or ".join(map(one, _options(kind)))
+
+
+def _expand(name: str, config: Config) -> str:
+    try:
+        return config[name].format_map(config)
+    except (KeyError, ValueError, TypeError, AttributeError, IndexError) as error:
+        raise UserError(
+            f"{name}={config[name]!r} can't be expanded ({error}). Put a setting's name in braces, or double them."
+        ) from None
+
+
+def _help(usage: str, settings: Mapping[str, _Setting], defaults: Config, others: list[str]) -> str:
+    lines, heading = [usage.strip()], None
+    for name, setting in settings.items():
+        if setting.heading != heading:
+            heading = setting.heading
+            lines.append(f"\n{heading}")
+        choices = f" ({_describe(setting.kind)})" if get_origin(setting.kind) is Literal else ""
+        lines.append(f"  {f'--{name}={defaults[name]}':<38} {setting.comment}{choices}".rstrip())
+    if others:
+        lines.append("\nalso accepted, with no default\n  " + ", ".join(others))
+    return "\n".join(lines)

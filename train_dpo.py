@@ -1,0 +1,132 @@
+"""Tune a model on preference pairs, against its own cached losses as the reference.
+
+$ torchrun train_dpo.py config/dpo_base.py --dpo_beta=5.0
+$ python train_dpo.py --preload_checkpoint=out/pretrain --data_dir=data/pairs --loss_type=sigmoid
+"""
+
+from pathlib import Path
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from configurator import Count, NonNegative, Positive, Share, Template, Whole, configure
+from model import GPT
+from utils.data.batch import Batch
+from utils.errors import UserError, exit_on_user_error
+from utils.gpt_task import open_inputs
+from utils.nn.architecture import SHAPE_NAMES
+from utils.preference.losses import LossType, check_loss_settings, log_probabilities, preference_loss
+from utils.preference.metrics import reward_metrics
+from utils.preference.reference import load_reference, mean_losses
+from utils.train.interfaces import Mean
+from utils.train.ranks import join_ranks
+from utils.train.run import start_run
+from utils.train.settings import *
+
+# data and output
+data_dir: str = "data/demo/pairs"  # pairs, made by prepare_memmap.py
+out_dir: Template = "out/dpo_{loss_type}_beta{dpo_beta}"  # the run folder; {name} stands for a setting's value
+preload_checkpoint: str | None = None  # the run or model folder to tune, which is also the reference
+batch_size: Count = 16  # rows for each rank and micro-step: two for each pair
+gradient_accumulation_steps: Count = 1  # micro-steps in a step
+shuffle_data: bool = True  # a new order of pairs each epoch
+seed: Whole = 1337  # of the data order
+# row layout
+block_size: Count | None = None  # positions in a row; None: the model's
+t_text: Whole | None = None  # of these, the most for a recording's prompt; None: the model's
+t_audio: Count | None = None  # and the most for its audio, delay included; None: the model's
+# objective
+loss_type: LossType = "ipo"  # the preference loss
+dpo_beta: Positive = 5.0  # higher keeps the policy closer to the reference
+logp_reduction: Literal["mean", "sum"] = "mean"  # a row's log-probability, over its targets
+label_smoothing: Share = 0.0  # the share of labels taken to be wrong; for sigmoid
+sft_loss_scale: NonNegative = 0.0  # adds this multiple of the chosen side's mean loss
+loss_clip_threshold: Positive | None = None  # leave out a pair while its chosen side's loss is above this
+semantic_codebook_weight: Positive = 4.0  # of the semantic streams, against the coarse ones
+last_codebook_weight: NonNegative = 0.5  # weights fall from 1 to this within each group
+# reference cache
+model_cache_loss_name: str = "reference"  # starts the cache file's name
+cache_dir: str | None = None  # None: the data folder
+eval_loss_batch_size: Count | None = None  # rows for each rank in the reference pass; None: batch_size
+# optimizer
+max_iters: Whole | None = None  # steps in the run
+epochs: Positive | None = None  # or passes over the data; with neither, one pass
+learning_rate: NonNegative = 1e-5  # the peak
+min_lr: NonNegative | None = None  # where the cosine ends; None: a tenth of the peak
+warmup_iters: Whole = 0  # steps of linear warm-up
+lr_decay_iters: Whole | None = None  # the step at which the cosine ends; None: the last
+beta1: Share = 0.9  # AdamW's decay of the mean gradient
+beta2: Share = 0.95  # and of the mean squared gradient
+weight_decay: NonNegative = 0.0  # not on norms and biases
+grad_clip: NonNegative = 1.0  # the largest gradient norm; 0: no limit
+
+config = configure(globals(), also=SHAPE_NAMES)
+
+
+def _objective(
+    losses: Tensor, ref_losses: Tensor, batch: Batch, stream_weights: list[float], clip: float | None
+) -> tuple[Mean, dict[str, Mean]]:
+    """Both losses are mean cross-entropies, (rows, streams). Row 2i is rejected, and row 2i + 1 is chosen."""
+    weights = losses.new_tensor(stream_weights)
+    logp = log_probabilities(losses, batch.counts, weights, logp_reduction)  # (pairs, 2)
+    ref_logp = log_probabilities(ref_losses.to(losses), batch.counts, weights, logp_reduction)
+    preference = preference_loss(loss_type, logp, ref_logp, dpo_beta, label_smoothing)  # (pairs,)
+    chosen_loss = losses[1::2] @ weights
+    kept = ~(chosen_loss > (clip or torch.inf))  # written so that a NaN is kept, and seen
+    n_pairs, n_kept = len(kept), kept.sum()
+
+    metrics = {
+        "loss": Mean(preference.where(kept, 0).sum(), n_kept),
+        "chosen_loss": Mean(chosen_loss.sum(), n_pairs),
+        **reward_metrics(logp, ref_logp, dpo_beta),
+        **{f"chosen_loss_{s}": Mean(losses[1::2, i].sum(), n_pairs) for i, s in enumerate(batch.targets)},
+        **({"clipped_share": Mean(n_pairs - n_kept, n_pairs)} if clip else {}),
+        "cut_share": Mean(batch.n_cut, batch.n_rows),
+    }
+    return Mean((preference + sft_loss_scale * chosen_loss).where(kept, 0).sum(), n_kept), metrics
+
+
+@exit_on_user_error()
+def main() -> None:
+    _check_settings()
+    with join_ranks(device, master_addr, master_port, join_timeout_seconds) as ranks:
+        inputs = open_inputs(config, ranks, GPT, paired=True)
+        weights = inputs.layout.stream_weights(semantic_codebook_weight, last_codebook_weight)
+        with start_run(config, ranks, inputs.task) as run:
+            reference = load_reference(
+                run,
+                ranks,
+                inputs.pairs,
+                depends_on=inputs.start | {"data": inputs.data.fingerprint},
+                folder=Path(cache_dir or inputs.data.path),
+                name=model_cache_loss_name,
+                batch_size=eval_loss_batch_size or batch_size,
+            )
+
+            def measure(batch: Batch) -> dict[str, Mean]:
+                """Without clipping, so that every evaluation is of the same pairs."""
+                losses = mean_losses(run.model(batch), batch)
+                return _objective(losses, reference.losses(batch), batch, weights, clip=None)[1]
+
+            for step in run.steps(measure):
+                for batch in step.micro_batches():
+                    losses = mean_losses(run.model(batch), batch)
+                    if step.iter == 0:
+                        reference.check(batch, losses)
+                    loss, metrics = _objective(losses, reference.losses(batch), batch, weights, loss_clip_threshold)
+                    step.backward(loss, metrics)
+                step.update()
+
+
+def _check_settings() -> None:
+    check_loss_settings(loss_type, label_smoothing)
+    for name in ("batch_size", "eval_loss_batch_size"):
+        if (config[name] or 0) % 2:
+            raise UserError(f"{name}={config[name]} counts rows, and a pair has two. Make it even.")
+    if config.get("dropout"):
+        raise UserError("Dropout is off in DPO, or the policy would never match its reference. Leave dropout out.")
+
+
+if __name__ == "__main__":
+    main()

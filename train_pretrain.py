@@ -1,0 +1,96 @@
+"""Pretrain a GPT on text, or on recordings with text prompts.
+
+$ python train_pretrain.py config/pretrain_base.py
+$ torchrun --nproc_per_node=8 train_pretrain.py config/pretrain_music.py --data_dir=data/music
+"""
+
+from typing import Literal
+
+from torch import Tensor
+
+from configurator import Count, NonNegative, Positive, Share, Template, Whole, configure
+from model import GPT
+from utils.data.batch import Batch
+from utils.errors import exit_on_user_error
+from utils.gpt_task import open_inputs
+from utils.nn.architecture import SHAPE_NAMES
+from utils.train.interfaces import Mean
+from utils.train.ranks import join_ranks
+from utils.train.run import start_run
+from utils.train.settings import *
+
+# data and output
+data_dir: str = "data/demo"  # made by prepare_memmap.py; it decides the vocabularies and streams
+out_dir: Template = "out/pretrain"  # the run folder; {name} stands for a setting's value
+preload_checkpoint: str | None = None  # a run or model folder to start from; it brings its own architecture
+batch_size: Count = 16  # rows for each rank and micro-step
+gradient_accumulation_steps: Count = 1  # micro-steps in a step
+shuffle_data: bool = True  # a new order each epoch
+seed: Whole = 1337  # of the weights, the data order and dropout
+# row layout
+block_size: Count | None = None  # positions in a row; None: the preloaded model's, or 512
+t_text: Whole | None = None  # of these, the most for a recording's prompt; None: a quarter
+t_audio: Count | None = None  # and the most for its audio, delay included; None: the rest
+semantic_shift_factor: Whole | None = None  # frames from the semantic streams to the first coarse one; None: 40 ms
+coarse_shift_factor: Whole | None = None  # frames from one coarse stream to the next; None: 40 ms
+coarse_n_codebooks: Whole | None = None  # use only the first so many coarse streams; None: all
+# model
+n_layer: Count = 4  # transformer blocks
+n_head: Count = 4  # query heads
+n_kv_head: Count | None = None  # key and value heads; None: n_head
+d_head: Count = 32  # features in a head
+n_embd: Count | None = None  # the model's width; None: n_head x d_head
+d_mlp: Count | None = None  # the MLP's width; None: 8/3 of n_embd
+activation_f: Literal["silu", "gelu", "gelu_tanh", "relu"] = "silu"  # of the MLP's gate
+bias: bool = False  # in the blocks' linear layers
+dropout: Share = 0.0  # on embeddings and residual branches
+use_qk_norm: bool = False  # normalise queries and keys, which steadies high learning rates
+rope_theta: Positive = 10_000.0  # the base of the rotary position embedding
+embed_scale_factor: Positive = 1.0  # multiplies the summed embeddings
+tie_word_embeddings: bool = True  # the text head is the text embedding
+attention_sliding_window_size: Count | None = None  # positions that a layer sees; None: all
+global_every_n_layers: Whole = 0  # every such layer sees all positions in spite of the window; 0: none
+# objective
+semantic_codebook_weight: Positive = 4.0  # of the semantic streams, against the coarse ones
+last_codebook_weight: NonNegative = 0.5  # weights fall from 1 to this within each group
+use_text_loss: bool = False  # also predict a recording's prompt
+z_loss_scale: NonNegative = 0.0  # of the squared log-partition, which keeps logits small; 1e-4 is usual
+# optimizer
+max_iters: Whole | None = None  # steps in the run
+epochs: Positive | None = None  # or passes over the data; with neither, one pass
+learning_rate: NonNegative = 1e-3  # the peak
+min_lr: NonNegative | None = None  # where the cosine ends; None: a tenth of the peak
+warmup_iters: Whole = 0  # steps of linear warm-up
+lr_decay_iters: Whole | None = None  # the step at which the cosine ends; None: the last
+beta1: Share = 0.9  # AdamW's decay of the mean gradient
+beta2: Share = 0.95  # and of the mean squared gradient
+weight_decay: NonNegative = 0.1  # not on norms and biases
+grad_clip: NonNegative = 1.0  # the largest gradient norm; 0: no limit
+
+config = configure(globals(), also=SHAPE_NAMES)
+
+
+def _objective(summed: Tensor, batch: Batch, stream_weights: list[float]) -> tuple[Mean, dict[str, Mean]]:
+    """Cross-entropy for each target, weighted by stream. `summed` is (rows, streams)."""
+    totals, counts = summed.sum(dim=0), batch.counts.sum(dim=0)  # (streams,)
+    weights = summed.new_tensor(stream_weights)
+    loss = Mean((totals * weights).sum(), (counts * weights).sum())
+    by_stream = {f"loss_{stream}": Mean(totals[i], counts[i]) for i, stream in enumerate(batch.targets)}
+    return loss, {"loss": loss, **by_stream, "cut_share": Mean(batch.n_cut, batch.n_rows)}
+
+
+@exit_on_user_error()
+def main() -> None:
+    with join_ranks(device, master_addr, master_port, join_timeout_seconds) as ranks:
+        inputs = open_inputs(config, ranks, GPT, paired=False)
+        weights = inputs.layout.stream_weights(semantic_codebook_weight, last_codebook_weight)
+        with start_run(config, ranks, inputs.task) as run:
+            for step in run.steps(measure=lambda batch: _objective(run.model(batch), batch, weights)[1]):
+                for batch in step.micro_batches():
+                    loss, metrics = _objective(run.model(batch, z_loss_scale), batch, weights)
+                    step.backward(loss, metrics)
+                step.update()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The machinery under the scripts. It is internal: see docs/architecture.md."""

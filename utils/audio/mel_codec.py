@@ -1,0 +1,158 @@
+"""The built-in codec: log-mel frames, residual k-means, and Griffin-Lim for the way back.
+
+The first codebook takes the broad shape of a frame's spectrum, and serves as the semantic stream.
+"""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from safetensors import SafetensorError
+from torch import Tensor
+
+from utils.errors import UserError
+from utils.files import fingerprint
+
+_FRAME_RATE = 25
+_MAX_FIT_FRAMES = 60_000
+_MAX_FIT_FRAMES_PER_CLIP = 1_000  # so that a few long recordings don't make up the whole sample
+_KMEANS_ROUNDS = 15
+_GRIFFIN_LIM_ROUNDS = 48
+_SYNTHESIS_STEPS = 4  # Griffin-Lim needs more overlap than the stored frames have
+
+
+@dataclass(frozen=True)
+class _MelFrames:
+    """Waveform <-> log-mel frames."""
+
+    sample_rate: int
+    hop: int
+    window: int
+    n_mels: int
+    floor: float  # added before the logarithm: quieter detail isn't worth codes
+
+    @cached_property
+    def _filters(self) -> Tensor:
+        """(n_mels, bins): triangles evenly spaced in mel, each of sum 1."""
+        mel = torch.log1p(torch.linspace(0, self.sample_rate / 2, self.window // 2 + 1) / 700)
+        spacing = mel[-1] / (self.n_mels + 1)
+        centres = spacing * torch.arange(1, self.n_mels + 1)
+        return F.normalize((1 - (mel - centres[:, None]).abs() / spacing).clamp(min=0), p=1, dim=1)
+
+    def _stft(self, wave: Tensor, hop: int) -> Tensor:
+        taper = torch.hann_window(self.window)
+        return torch.stft(wave, self.window, hop, window=taper, pad_mode="constant", return_complex=True)
+
+    def analyse(self, wave: np.ndarray) -> Tensor:
+        """(samples,) -> (frames, n_mels). Clips are brought to one peak level first."""
+        samples = torch.tensor(wave, dtype=torch.float32)
+        samples = samples / samples.abs().max().clamp(min=1e-4)
+        magnitude = self._stft(samples, self.hop).abs() / (self.window / 4)  # a full-scale sine is 1
+        return torch.log(self._filters @ magnitude + self.floor).T
+
+    def synthesise(self, frames: Tensor) -> np.ndarray:
+        hop, length = self.hop // _SYNTHESIS_STEPS, len(frames) * self.hop
+        padded = torch.cat([frames, frames[-1:]]).T[None]
+        smooth = F.interpolate(padded, size=length // hop + 1, mode="linear", align_corners=True)[0]
+        mels = (smooth.exp() - self.floor).clamp(min=0)
+        magnitude = (torch.linalg.pinv(self._filters) @ mels).clamp(min=0) * (self.window / 4)
+
+        def wave_of(spectrum: Tensor) -> Tensor:
+            with_phase = torch.polar(magnitude, spectrum.angle())
+            return torch.istft(with_phase, self.window, hop, window=torch.hann_window(self.window), length=length)
+
+        guess = previous = torch.randn(magnitude.shape, dtype=torch.cfloat, generator=torch.Generator().manual_seed(0))
+        for _ in range(_GRIFFIN_LIM_ROUNDS):  # with momentum: Perraudin, Balazs and Søndergaard 2013
+            current = self._stft(wave_of(guess), hop)
+            guess, previous = current + 0.9 * (current - previous), current
+        wave = wave_of(guess)
+        return (wave / wave.abs().max().clamp(min=1)).numpy()
+
+
+class MelCodec:
+    def __init__(self, frames: _MelFrames, codebooks: Tensor) -> None:
+        self._frames = frames
+        self._codebooks = codebooks  # (streams, codebook size, n_mels)
+        self.sample_rate = frames.sample_rate
+        self.frame_rate = frames.sample_rate / frames.hop
+        n_streams, size, _ = codebooks.shape
+        self.streams = {
+            "semantic_n_codebooks": 1,
+            "semantic_codebook_size": size,
+            "coarse_n_codebooks": n_streams - 1,
+            "coarse_codebook_size": size,
+        }
+        self.fingerprint = fingerprint([asdict(frames), hashlib.sha256(codebooks.numpy().tobytes()).hexdigest()])
+
+    @classmethod
+    def fit(cls, waves: Iterable[np.ndarray], sample_rate: int, n_streams: int, size: int, seed: int) -> "MelCodec":
+        """Fit to the first of `waves`, which should come in random order."""
+        hop = round(sample_rate / _FRAME_RATE)
+        frames = _MelFrames(sample_rate, hop, window=2 * hop, n_mels=40 if sample_rate < 16_000 else 80, floor=2e-4)
+        generator = torch.Generator().manual_seed(seed)
+        sample, n_frames = [], 0
+        for wave in waves:
+            clip = frames.analyse(wave)
+            sample.append(clip[torch.randperm(len(clip), generator=generator)[:_MAX_FIT_FRAMES_PER_CLIP]])
+            n_frames += len(sample[-1])
+            if n_frames >= _MAX_FIT_FRAMES:
+                break
+        residual, codebooks = torch.cat(sample), []
+        for _ in range(n_streams):
+            codebooks.append(_kmeans(residual, size, generator))
+            residual = residual - codebooks[-1][_nearest(residual, codebooks[-1])]
+        return cls(frames, torch.stack(codebooks))
+
+    def encode(self, wave: np.ndarray) -> np.ndarray:
+        residual, codes = self._frames.analyse(wave), []
+        for codebook in self._codebooks:
+            codes.append(_nearest(residual, codebook))
+            residual = residual - codebook[codes[-1]]
+        return torch.stack(codes, dim=1).numpy()
+
+    def decode(self, codes: np.ndarray) -> np.ndarray:
+        """Later streams only refine earlier ones, so `codes` may hold just the first few."""
+        if len(codes) == 0:
+            return np.zeros(0, np.float32)
+        size = self._codebooks.shape[1]
+        if codes.min() < 0 or codes.max() >= size:
+            raise ValueError(f"codes must lie in [0, {size}): remove end tokens and filler first")
+        ids = torch.from_numpy(codes.astype(np.int64))
+        return self._frames.synthesise(self._codebooks[torch.arange(ids.shape[1]), ids].sum(dim=1))
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        (folder / "codec.safetensors").write_bytes(safetensors.torch.save({"codebooks": self._codebooks}))
+        return {"kind": "mel", "frames": asdict(self._frames)}
+
+    @classmethod
+    def load(cls, folder: Path, settings: dict[str, Any]) -> "MelCodec":
+        try:
+            codebooks = safetensors.torch.load((folder / "codec.safetensors").read_bytes())["codebooks"]
+            return cls(_MelFrames(**settings["frames"]), codebooks)
+        except (SafetensorError, KeyError, TypeError) as error:
+            raise UserError(f"The codec in {folder} is damaged ({error}). Restore its two files.") from None
+
+
+def _nearest(points: Tensor, centres: Tensor) -> Tensor:
+    half_norms = centres.square().sum(dim=1) / 2
+    return torch.cat([torch.addmm(half_norms, part, centres.T, alpha=-1).min(dim=1)[1] for part in points.split(2048)])
+
+
+def _kmeans(points: Tensor, size: int, generator: torch.Generator) -> Tensor:
+    centres = points.new_zeros(size, points.shape[1])
+    unused = torch.ones(size, dtype=torch.bool)
+    for _ in range(_KMEANS_ROUNDS):
+        centres[unused] = points[torch.randint(len(points), (int(unused.sum()),), generator=generator)]
+        owner = _nearest(points, centres)
+        counts = torch.bincount(owner, minlength=size)
+        unused = counts == 0
+        means = torch.zeros_like(centres).index_add_(0, owner, points) / counts[:, None]
+        centres = torch.where(unused[:, None], centres, means)
+    return centres

@@ -1,0 +1,1 @@
+"""User files -> records -> shards -> the rows of a step -> a packed batch."""

@@ -1,0 +1,111 @@
+"""The one batch layout: a flat run of positions with no padding, and a list of targets to score."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from utils.data.layout import NOTHING, Layout, Row
+
+
+class Segment(NamedTuple):
+    """One row's positions, then those of a second row that leaves it after `shared` positions."""
+
+    trunk: int
+    shared: int = 0
+    branch: int = 0
+
+
+@dataclass(frozen=True)
+class Batch:
+    tokens: Tensor  # (positions, input streams)
+    position_ids: Tensor  # (positions,)
+    segments: tuple[Segment, ...]
+    targets: dict[str, Tensor]  # stream -> (3, n): each target's position, id and row
+    counts: Tensor  # (rows, scored streams): how many targets each has
+    split: str
+    numbers: list[int]  # each row's number in that split
+    n_targets: int
+    n_cut: int
+
+    @property
+    def n_rows(self) -> int:
+        return len(self.numbers)
+
+    @property
+    def n_positions(self) -> int:
+        return len(self.tokens)
+
+    def to(self, device: torch.device) -> "Batch":
+        return replace(
+            self,
+            tokens=self.tokens.to(device),
+            position_ids=self.position_ids.to(device),
+            targets={stream: targets.to(device) for stream, targets in self.targets.items()},
+            counts=self.counts.to(device),
+        )
+
+    def __str__(self) -> str:
+        return (
+            f"{self.n_rows} rows in {len(self.segments)} segments: tokens {tuple(self.tokens.shape)}, "
+            f"{self.n_targets:,} targets, losses {tuple(self.counts.shape)}"
+        )
+
+
+def pack(rows: list[Row], layout: Layout, paired: bool = False, split: str = "train") -> Batch:
+    """Lay rows end to end. If `paired`, rows 2i and 2i + 1 make one segment, with their common start once."""
+    tokens: list[np.ndarray] = []
+    position_ids: list[np.ndarray] = []
+    segments: list[Segment] = []
+    places = [np.zeros(0, np.int64)] * len(rows)  # where each position of each row lies in the batch
+    n_positions = 0
+
+    def append(i: int, skip: int = 0) -> np.ndarray:
+        nonlocal n_positions
+        tokens.append(rows[i].tokens[skip:])
+        position_ids.append(np.arange(skip, len(rows[i].tokens)))
+        n_positions += len(tokens[-1])
+        return np.arange(n_positions - len(tokens[-1]), n_positions)
+
+    if paired:
+        for i in range(0, len(rows), 2):
+            # The longer side is the trunk: it is plainly causal, and only the branch needs a mask.
+            trunk, branch = sorted((i, i + 1), key=lambda side: -len(rows[side].tokens))
+            shared = _common_length(rows[trunk].tokens, rows[branch].tokens)
+            places[trunk] = append(trunk)
+            places[branch] = np.concatenate([places[trunk][:shared], append(branch, skip=shared)])
+            segments.append(Segment(len(places[trunk]), shared, len(places[branch]) - shared))
+    else:
+        for i in sorted(range(len(rows)), key=lambda i: len(rows[i].tokens)):  # equal lengths share a kernel call
+            places[i] = append(i)
+            segments.append(Segment(len(places[i])))
+    width = len(layout.input_streams)
+    if not rows:  # an idle rank still has to run the model
+        tokens, position_ids, segments = [np.zeros((1, width), np.int64)], [np.zeros(1, np.int64)], [Segment(1)]
+
+    ids = np.concatenate([np.zeros((0, width), np.int64), *(row.targets for row in rows)])
+    place = np.concatenate([np.zeros(0, np.int64), *places])
+    owner = np.repeat(np.arange(len(rows)), [len(row.targets) for row in rows])
+    targets = {}
+    for stream in layout.scored_streams:
+        column = ids[:, layout.input_streams.index(stream)]
+        targets[stream] = np.stack([place, column, owner])[:, column != NOTHING]
+    counts = np.stack([np.bincount(owners, minlength=len(rows)) for _, _, owners in targets.values()], axis=1)
+    return Batch(
+        tokens=torch.from_numpy(np.concatenate(tokens)),
+        position_ids=torch.from_numpy(np.concatenate(position_ids)),
+        segments=tuple(segments),
+        targets={stream: torch.from_numpy(np.ascontiguousarray(listed)) for stream, listed in targets.items()},
+        counts=torch.from_numpy(counts),
+        split=split,
+        numbers=[row.number for row in rows],
+        n_targets=int(counts.sum()),
+        n_cut=sum(row.is_cut for row in rows),
+    )
+
+
+def _common_length(longer: np.ndarray, shorter: np.ndarray) -> int:
+    differences = np.flatnonzero((longer[: len(shorter)] != shorter).any(axis=1))
+    return int(differences[0]) if len(differences) else len(shorter)

@@ -1,0 +1,31 @@
+"""The data order: a pure function of seed, epoch and position, which needs no table of the rows."""
+
+import numpy as np
+
+_ROUNDS = 6
+
+
+def shuffled(positions: np.ndarray, n: int, seed: int, epoch: int) -> np.ndarray:
+    """The examples at `positions` of a keyed permutation of range(n).
+
+    A Feistel network permutes a range of 4^k >= n numbers. One that lands outside range(n) goes through again.
+    """
+    half = np.uint64(max(2, ((n - 1).bit_length() + 1) // 2))
+    mask = (np.uint64(1) << half) - np.uint64(1)
+    keys = np.random.SeedSequence([seed, epoch]).generate_state(_ROUNDS, np.uint64)
+    values = positions.astype(np.uint64)
+    pending = np.ones(len(values), bool)
+    while pending.any():
+        left, right = values[pending] >> half, values[pending] & mask
+        for key in keys:
+            left, right = right, left ^ (_mix(right + key) & mask)
+        values[pending] = left << half | right
+        pending = values >= n
+    return values.astype(np.int64)
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    """SplitMix64's finaliser: every bit of the input affects every bit of the output."""
+    x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return x ^ x >> np.uint64(31)

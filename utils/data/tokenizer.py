@@ -1,0 +1,129 @@
+"""Text <-> ids. Every tokenizer, ours included, is a `tokenizers` file, stored as transformers stores it."""
+
+import json
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers, trainers
+
+from utils.errors import UserError
+from utils.files import fingerprint, read_json, write_json
+
+_END = "<|endoftext|>"
+_USUAL_ENDS = (_END, "</s>", "<|end_of_text|>", "<eos>", "[SEP]")
+
+
+class Tokenizer:
+    def __init__(self, backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
+        """`settings` are those of a tokenizer_config.json."""
+        backend.no_padding()
+        backend.no_truncation()
+        backend.encode_special_tokens = settings.get("split_special_tokens", False)
+        self._backend, self.settings = backend, settings
+        self.end_id: int = backend.token_to_id(settings["eos_token"])
+        self.size = max(backend.get_vocab().values()) + 1
+        # Whether there is a BOS is the tokenizer's own decision: see what it puts in front of a text.
+        sample = backend.encode(backend.id_to_token(0) or "a")
+        self.bos_id: int | None = sample.ids[0] if sample.sequence_ids[:1] == [None] else None
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of what the ids mean, which is what a model depends on."""
+        return fingerprint(self._backend.get_vocab())
+
+    def encode_start(self, text: str) -> list[int]:
+        """Ids of a text that opens a row: with the tokenizer's BOS, once."""
+        ids = self._encode(self._backend, [text])[0]
+        return ids if self.bos_id is None or ids[:1] == [self.bos_id] else [self.bos_id, *ids]
+
+    def encode_continuations(self, texts: list[str]) -> list[list[int]]:
+        """Ids of texts that follow others. Encoded apart, a reply can't change its prompt's ids."""
+        return self._encode(self._continuing, texts)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._backend.decode([int(i) for i in ids], skip_special_tokens=False)
+
+    def save(self, folder: Path) -> None:
+        (folder / "tokenizer.json").write_text(self._backend.to_str(), encoding="utf-8")
+        write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", **self.settings})
+
+    @cached_property
+    def _continuing(self) -> tokenizers.Tokenizer:
+        """The same tokenizer, without the space that SentencePiece and others put before a text."""
+
+        def without_prefix(part: dict[str, Any]) -> dict[str, Any]:
+            if part.get("type") == "Prepend":
+                return {"type": "Sequence", "normalizers": []}
+            if part.get("type") == "Metaspace":
+                return part | {"prepend_scheme": "never"}
+            return part | {"add_prefix_space": False} if part.get("type") == "ByteLevel" else part
+
+        spec = json.loads(self._backend.to_str(), object_hook=without_prefix)
+        backend = tokenizers.Tokenizer.from_str(json.dumps(spec))
+        backend.encode_special_tokens = self._backend.encode_special_tokens
+        return backend
+
+    @staticmethod
+    def _encode(backend: tokenizers.Tokenizer, texts: list[str]) -> list[list[int]]:
+        try:
+            return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
+        except Exception as error:  # tokenizers has no narrower class
+            unknown = sorted(char for char in set().union(*texts) if backend.token_to_id(char) is None)
+            if not unknown:
+                raise
+            raise UserError(
+                f"the tokenizer has no id for {', '.join(map(repr, unknown[:8]))}. Remove such characters, "
+                "or use a model with --tokenizer=bytes or bpe, which take any text."
+            ) from error
+
+
+def fit_tokenizer(kind: str, texts: Iterable[str], bpe_vocab_size: int) -> Tokenizer:
+    """Make a `bytes`, `char` or `bpe` tokenizer. None has a BOS, and no text can spell its end token."""
+    if kind == "char":
+        alphabet: set[str] = set()
+        for text in texts:
+            alphabet.update(text)
+        # An unk_token outside the vocabulary makes an unknown character an error, where it would be dropped.
+        backend = tokenizers.Tokenizer(models.BPE(_numbered(sorted(alphabet) or [" "]), [], unk_token="<unknown>"))
+        backend.decoder = decoders.Fuse()
+    else:
+        backend = tokenizers.Tokenizer(models.BPE(_numbered(_byte_symbols()), []))
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        backend.decoder = decoders.ByteLevel()
+    if kind == "bpe":
+        trainer = trainers.BpeTrainer(
+            vocab_size=bpe_vocab_size - 1, initial_alphabet=_byte_symbols(), show_progress=False
+        )
+        backend.train_from_iterator(texts, trainer)
+    backend.add_special_tokens([_END])
+    return Tokenizer(backend, {"eos_token": _END, "split_special_tokens": True})
+
+
+def load_tokenizer(path: Path) -> Tokenizer:
+    """From a tokenizer file, or a folder that holds a tokenizer.json."""
+    file = path / "tokenizer.json" if path.is_dir() else path
+    try:
+        backend = tokenizers.Tokenizer.from_file(str(file))
+    except Exception as error:  # tokenizers has no narrower class
+        raise UserError(f"{file} can't be read as a tokenizer ({error}). Give a whole tokenizer.json.") from None
+    settings_file = file.with_name("tokenizer_config.json")
+    settings = read_json(settings_file) if settings_file.exists() else {}
+    if not settings.get("eos_token"):
+        settings["eos_token"] = next((end for end in _USUAL_ENDS if backend.token_to_id(end) is not None), _END)
+    if backend.token_to_id(settings["eos_token"]) is None:
+        backend.add_special_tokens([settings["eos_token"]])
+    return Tokenizer(backend, settings)
+
+
+def _numbered(symbols: list[str]) -> dict[str, int]:
+    return {symbol: i for i, symbol in enumerate(symbols)}
+
+
+def _byte_symbols() -> list[str]:
+    """ByteLevel's symbols in byte order: a printable byte stands for itself, the others count up from 256."""
+    alphabet = set(pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = iter(sorted(symbol for symbol in alphabet if ord(symbol) > 255))
+    return [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)]

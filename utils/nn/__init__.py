@@ -1,0 +1,1 @@
+"""Attention, token scoring, and models on disk."""

@@ -1,0 +1,1 @@
+"""Ranks, the optimizer step, checkpoints and logging. Knows no model and no loss."""

@@ -1,0 +1,56 @@
+"""AdamW on gradients that were summed over a step, and are divided here, once."""
+
+import math
+import re
+from collections.abc import Mapping
+
+import funcy
+import torch
+from torch import Tensor, nn
+
+from utils.train.parallel import local_part, whole
+
+
+class Optimizer:
+    def __init__(
+        self, parameters: Mapping[str, nn.Parameter], betas: tuple[float, float], weight_decay: float, grad_clip: float
+    ) -> None:
+        self._parameters = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
+        self._grad_clip = grad_clip
+        matrices, vectors = funcy.lsplit(lambda parameter: parameter.dim() > 1, self._parameters.values())
+        groups = [{"params": matrices, "weight_decay": weight_decay}, {"params": vectors, "weight_decay": 0.0}]
+        self._adamw = torch.optim.AdamW(groups, lr=0.0, betas=betas, fused=True)
+        # A step that changes nothing makes the state: its memory is then claimed early, and it can be loaded into.
+        for parameter in self._parameters.values():
+            parameter.grad = torch.zeros_like(parameter)
+            self._adamw.step()
+            self._adamw.state[parameter]["step"].zero_()
+            parameter.grad = None
+
+    def state(self) -> dict[str, dict[str, Tensor]]:
+        """The live tensors, by parameter name."""
+        return {name: self._adamw.state[parameter] for name, parameter in self._parameters.items()}
+
+    def norms_by_layer(self, scale: float) -> dict[str, float]:
+        layers = funcy.group_by(lambda name: re.match(r".*?\.\d+|[^.]+", name)[0], self._parameters)  # type: ignore[index]
+        return {layer: self._norm(names) * scale for layer, names in layers.items()}
+
+    def step(self, scale: float, learning_rate: float) -> float:
+        """Scale and clip the gradients, and apply them if they are finite. Return their norm before clipping."""
+        norm = self._norm(list(self._parameters)) * scale
+        if math.isfinite(norm):
+            clip = min(1.0, self._grad_clip / (norm + 1e-6)) if self._grad_clip else 1.0
+            torch._foreach_mul_([local_part(grad) for grad in self._gradients(list(self._parameters))], scale * clip)
+            for group in self._adamw.param_groups:
+                group["lr"] = learning_rate
+            self._adamw.step()
+        return norm
+
+    def zero_grad(self) -> None:
+        self._adamw.zero_grad()
+
+    def _gradients(self, names: list[str]) -> list[Tensor]:
+        return [grad for name in names if (grad := self._parameters[name].grad) is not None]
+
+    def _norm(self, names: list[str]) -> float:
+        return whole(nn.utils.get_total_norm(self._gradients(names))).item()

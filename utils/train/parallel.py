@@ -1,0 +1,108 @@
+"""Put a model on its ranks: plain, DDP or FSDP, with recomputation, compilation and mixed precision."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from utils.errors import UserError
+from utils.train.ranks import Ranks
+
+
+def pick_dtype(name: str, device: torch.device) -> str:
+    if name != "auto":
+        return name
+    if device.type != "cuda":
+        return "float32"
+    return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+
+
+def shard_count(ranks: Ranks, strategy: str, group_size: int | None) -> int:
+    """How many ranks share one copy of the model."""
+    if group_size and strategy != "hybrid_shard":
+        raise UserError("shard_group_size needs --fsdp=True --sharding_strategy=hybrid_shard. Add those, or drop it.")
+    if strategy != "hybrid_shard":
+        return 1 if strategy == "no_shard" else ranks.size
+    sizes = set(ranks.gather(group_size or len(ranks.on_this_node)))
+    if len(sizes) > 1 or ranks.size % min(sizes):
+        raise UserError(
+            f"{ranks.size} ranks can't form equal groups of {max(sizes)}. Set shard_group_size to a divisor."
+        )
+    return min(sizes)
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """Every rank must call this together."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+class ParallelModel:
+    def __init__(
+        self,
+        model: nn.Module,
+        blocks: list[nn.Module],
+        weight_of: Callable[[str, torch.Size], Tensor],
+        ranks: Ranks,
+        dtype: torch.dtype,
+        n_shards: int,
+        reshard_after_forward: bool,
+        grad_checkpointing: bool,
+        compile: bool,
+    ) -> None:
+        self.module, self._ranks, self._dtype = model, ranks, dtype
+        for block in blocks:  # replacing `forward` leaves parameter names as they are
+            if compile:
+                block.forward = torch.compile(block.forward, dynamic=True)
+            if grad_checkpointing:
+                block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        if n_shards > 1:
+            shape, names = (ranks.size // n_shards, n_shards), ("replicate", "shard")
+            mesh = init_device_mesh(ranks.device.type, shape, mesh_dim_names=names)
+            mesh = mesh["shard"] if n_shards == ranks.size else mesh
+            policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+            for block in blocks:
+                fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard_after_forward)
+            fully_shard(model, mesh=mesh)
+        model.to_empty(device=ranks.device)
+        self.parameters = dict(model.named_parameters())  # under FSDP, the shards
+        with torch.no_grad():
+            for name, parameter in self.parameters.items():
+                value = weight_of(name, parameter.shape)
+                if isinstance(parameter, DTensor):
+                    value = distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
+                local_part(parameter).copy_(local_part(value))
+        self._wrapped = model
+        if ranks.size > 1 and n_shards == 1:
+            self._wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True, init_sync=False)
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        with torch.autocast(self._ranks.device.type, self._dtype) if self._dtype != torch.float32 else nullcontext():
+            return self._wrapped(*arguments, **options)
+
+    def gradient_sync(self, enabled: bool) -> AbstractContextManager[Any]:
+        """Only DDP defers the sync. FSDP would have to keep whole gradients on every rank."""
+        if isinstance(self._wrapped, DistributedDataParallel) and not enabled:
+            return self._wrapped.no_sync()
+        return nullcontext()
+
+    def release(self) -> None:
+        """After passes with no backward, FSDP's root still holds whole weights, which would go stale."""
+        if hasattr(self.module, "reshard"):
+            self.module.reshard()  # type: ignore[operator]
+
+    def weights_on_main(self) -> dict[str, Tensor]:
+        """Every rank must call this together. The others get nothing."""
+        weights = ((name, whole(parameter.detach())) for name, parameter in self.parameters.items())
+        return {name: weight.cpu().contiguous() for name, weight in weights if self._ranks.is_main}

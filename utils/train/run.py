@@ -1,0 +1,345 @@
+"""A run from start to finish: set-up, then steps with evaluation, logging and checkpoints between them."""
+
+import gc
+import json
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from configurator import Config
+from utils.data.order import shuffled
+from utils.errors import UserError
+from utils.files import atomic
+from utils.train import hardware
+from utils.train.checkpoints import Checkpoints
+from utils.train.folder import RunFolder, Standing
+from utils.train.interfaces import Mean, Task
+from utils.train.logger import Logger
+from utils.train.meters import Speed, Sums, divide
+from utils.train.optimizer import Optimizer
+from utils.train.parallel import ParallelModel
+from utils.train.plan import Plan, make_plan
+from utils.train.progress import Progress
+from utils.train.ranks import Ranks
+from utils.train.signals import STOP_SIGNALS, Interrupted, catch_stop_signals
+from utils.train.step import Step
+
+Measure = Callable[[Any], Mapping[str, Mean]]  # a validation batch -> metrics, among them "loss"
+_GC_INTERVAL = 100  # a collection on one rank stalls all, so all collect at the same step
+_MAX_SKIPPED_IN_A_ROW = 25
+
+
+@contextmanager
+def start_run(config: Config, ranks: Ranks, task: Task) -> Iterator["Run"]:
+    """Yield a run whose model holds its starting weights. Exit if this is a dry run, or the run is complete."""
+    plan = make_plan(config, ranks, task)
+    ranks.say(plan.summary)
+    if config.dry_run:
+        ranks.say(plan.estimate(task, config.grad_checkpointing) + "\ndry run: nothing was trained or written")
+        raise SystemExit(0)
+    folder = RunFolder(Path(config.out_dir))
+    with ExitStack() as cleanup:
+        signals = cleanup.enter_context(catch_stop_signals())
+        cleanup.enter_context(hardware.explain_out_of_memory())
+        cleanup.callback(folder.unlock)
+        ranks.on_main(folder.lock)
+        standing = ranks.on_main(
+            lambda: folder.assess(plan.identity, plan.n_steps, config.lr_decay_iters, config.resume, config.overwrite)
+        )
+        if standing.is_complete and not config.eval_only:
+            ranks.say(f"The run in {folder.path} is complete. Raise max_iters to extend it.")
+            raise SystemExit(0)
+        run = Run(config, ranks, task, plan, folder, standing, signals)
+        cleanup.enter_context(run.recording())
+        yield run
+
+
+class Run:
+    def __init__(
+        self,
+        config: Config,
+        ranks: Ranks,
+        task: Task,
+        plan: Plan,
+        folder: RunFolder,
+        standing: Standing,
+        signals: set[int],
+    ) -> None:
+        self._config, self._ranks, self._task, self._plan = config, ranks, task, plan
+        self._folder, self._standing, self._signals = folder, standing, signals
+        self._schedule = replace(plan.schedule, decay_iters=standing.decay_iters)
+        self._checkpoints = Checkpoints(folder.path / "checkpoints", ranks)
+        self._logger = Logger(folder.path / "metrics.jsonl", plan.n_steps)
+        self._progress, self._last_evaluation = Progress(), dict[str, float]()
+        self._has_begun, self._saved_at = False, time.monotonic()
+        self.dtype = plan.dtype
+        self.is_new = not standing.resumes
+        self.model = ParallelModel(
+            task.model,
+            task.blocks,
+            task.weight_of,
+            ranks,
+            getattr(torch, plan.dtype),
+            plan.n_shards,
+            reshard_after_forward=config.sharding_strategy != "shard_grad_op",
+            grad_checkpointing=config.grad_checkpointing,
+            compile=config.compile,
+        )
+        self._tensors: dict[str, Any] = {"model": {name: p.detach() for name, p in self.model.parameters.items()}}
+        if not config.eval_only:
+            betas = (config.beta1, config.beta2)
+            self._optimizer = Optimizer(self.model.parameters, betas, config.weight_decay, config.grad_clip)
+            self._tensors["optimizer"] = self._optimizer.state()
+            self._rehearse()
+
+    def steps(self, measure: Measure) -> Iterator[Step]:
+        """Yield the steps that are left. The caller runs each one's micro-batches, then calls its `update`."""
+        config, ranks, n_steps = self._config, self._ranks, self._plan.n_steps
+        self._restore()
+        if config.eval_only:
+            self._evaluate_only(measure)
+            return
+        self._begin()
+        if config.spike_factor and self.is_new:
+            self._save()  # something to roll back to
+        speed = Speed(ranks, hardware.peak_flops(hardware.device_name(ranks.device), self.dtype))
+        started, n_made = time.monotonic(), 0
+        while (now := self._progress.iter) < n_steps:
+            row = self._evaluate(measure) if config.eval_interval and now % config.eval_interval == 0 else {}
+            is_logged = bool(row) or now % config.log_interval == 0 or now == n_steps - 1
+            step_started = time.perf_counter()
+            step = self._next_step(speed, is_logged)
+            yield step
+            speed.seconds += time.perf_counter() - step_started
+            n_made += 1
+            if is_logged:
+                epoch = self._progress.data_step / self._plan.order.steps_per_epoch
+                row = {"iter": now, "epoch": epoch, **step.metrics, **row, **speed.report()}
+                if ranks.is_main:
+                    self._logger.log(row, (time.monotonic() - started) / n_made * (n_steps - now - 1))
+            self._after(step)
+        row = self._evaluate(measure)
+        if row and ranks.is_main:
+            self._logger.log({"iter": now, **row})
+        self._save()
+        self._write_model("model")
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        self.model.module.eval()
+        with torch.no_grad():
+            yield
+        self.model.release()
+        self.model.module.train()
+
+    def stop_if_asked(self) -> None:
+        """For long work before the first step. Every rank must call this together."""
+        if signal_number := self._agree()[0]:
+            raise Interrupted(signal_number)
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Write summary.json, however the run ends."""
+        gc.freeze()
+        gc.disable()
+        try:
+            yield
+        except Interrupted:
+            self._end("interrupted")
+            self._ranks.say(f"Interrupted at step {self._progress.iter}. The same command goes on from there.")
+            self._ranks.gather(None)  # a launcher kills the rest when the first rank exits
+            raise
+        except Exception as error:
+            self._end("failed", str(error))
+            raise
+        else:
+            self._end("complete")
+        finally:
+            gc.enable()
+            gc.unfreeze()
+
+    def _rehearse(self) -> None:
+        """Show a lack of memory now. DDP also regroups gradients after a first pass: this keeps resuming exact."""
+        train = self._task.train
+        examples = train.largest(self._task.examples_per_batch) if self._config.memory_check else []
+        self.model(train.batch(examples).to(self._ranks.device)).sum().backward()
+        self._optimizer.zero_grad()
+
+    def _restore(self) -> None:
+        if self._standing.resumes:
+            steps = self._checkpoints.steps()
+            self._progress = self._checkpoints.load_newest(self._tensors, steps, set_aside=not self._config.eval_only)
+            self._ranks.say(f"resuming from step {self._progress.iter}")
+        elif self._config.preload_optimizer and not self._config.eval_only:
+            assert self._task.preloaded_from
+            earlier = Checkpoints(self._task.preloaded_from.parent / "checkpoints", self._ranks)
+            earlier.load_newest({"optimizer": self._tensors["optimizer"]}, earlier.steps()[-1:], set_aside=False)
+
+    def _begin(self) -> None:
+        """The first change to the folder: a mistake found before this leaves it as it was."""
+        config, ranks, folder = self._config, self._ranks, self._folder
+
+        def begin() -> None:
+            if config.wandb_log:
+                name, place = config.wandb_run_name or folder.path.name, Path(config.wandb_dir or folder.path)
+                self._logger.start_wandb(config.wandb_project, name, place, self._standing.run_id, config)
+            environment = hardware.environment(ranks.device, ranks.size, ranks.n_nodes)
+            folder.begin(self._standing, config, self._plan.identity, self._plan.n_steps, environment)
+            self._logger.rewind(self._progress.iter)
+
+        ranks.on_main(begin)
+        self._has_begun = True
+
+    def _next_step(self, speed: Speed, is_logged: bool) -> Step:
+        config, ranks, progress = self._config, self._ranks, self._progress
+        # Dropout's random state is a function of the step, so there is none to store.
+        seed = int(np.random.SeedSequence([config.seed, progress.data_step, ranks.rank]).generate_state(1)[0])
+        torch.default_generator.manual_seed(seed)
+        if ranks.device.type != "cpu":
+            torch.get_device_module(ranks.device).manual_seed(seed)
+        epoch, examples = self._plan.order.examples(progress.data_step)
+        return Step(
+            progress.iter,
+            self._schedule.rate(progress.iter) * progress.lr_factor,
+            epoch,
+            self._plan.deal.hand(examples, config.gradient_accumulation_steps),
+            progress.loss_scale if self.dtype == "float16" else 1.0,
+            config.debug_gradients and is_logged,
+            self._task,
+            self.model,
+            self._optimizer,
+            ranks,
+            speed,
+        )
+
+    def _after(self, step: Step) -> None:
+        """Count the step; then roll back, save or stop, as all ranks agree."""
+        config, progress = self._config, self._progress
+        progress.iter += 1
+        progress.n_tokens += step.n_targets
+        progress.count_step(step.is_finite)
+        if not step.is_finite:
+            self._ranks.say(f"warning: step {step.iter} isn't finite, and was not applied")
+        if progress.n_skipped_in_a_row >= _MAX_SKIPPED_IN_A_ROW:
+            raise UserError(
+                f"{progress.n_skipped_in_a_row} steps in a row weren't finite. Lower learning_rate, or use "
+                "--dtype=bfloat16 or float32."
+            )
+        is_watched = config.spike_factor and step.objective is not None
+        if is_watched and progress.is_spike(step.objective or 0.0, config.spike_factor, config.warmup_iters):
+            self._roll_back()
+            return
+        if progress.iter % _GC_INTERVAL == 0:
+            gc.collect()
+        signal_number, is_overdue = self._agree()
+        if progress.iter < self._plan.n_steps and (signal_number or is_overdue or self._is_scheduled(progress.iter)):
+            self._save()
+            if signal_number:
+                raise Interrupted(signal_number)
+
+    def _agree(self) -> tuple[int, bool]:
+        """A signal that any rank has had, or 0, and whether any rank's clock calls for a checkpoint."""
+        minutes = self._config.save_minutes
+        is_overdue = minutes is not None and time.monotonic() - self._saved_at > 60 * minutes
+        *votes, overdue = self._ranks.sum([float(n in self._signals) for n in STOP_SIGNALS] + [float(is_overdue)])
+        return next((number for number, vote in zip(STOP_SIGNALS, votes, strict=True) if vote), 0), overdue > 0
+
+    def _is_scheduled(self, step: int) -> bool:
+        return step == 0 or any(n and step % n == 0 for n in (self._config.save_interval, self._config.step_save_iters))
+
+    def _save(self) -> None:
+        config, now = self._config, self._progress.iter
+        is_permanent = bool(now and config.step_save_iters and now % config.step_save_iters == 0)
+        self._checkpoints.save(self._tensors, self._progress, is_permanent)
+        scheduled = [step for step in self._checkpoints.steps() if self._is_scheduled(step)]
+        self._checkpoints.rotate(config.keep_checkpoints, max(scheduled, default=None) if config.spike_factor else None)
+        self._saved_at = time.monotonic()
+
+    def _roll_back(self) -> None:
+        """Only checkpoints scheduled by step count: those by clock or signal differ from one run to the next."""
+        spiked = self._progress
+        if len(spiked.rollbacks) >= self._config.max_rollbacks:
+            raise UserError(
+                f"The loss spiked at step {spiked.iter - 1}, after {len(spiked.rollbacks)} rollbacks. Raise "
+                "max_rollbacks to go on, or start a run with a lower learning_rate."
+            )
+        steps = self._checkpoints.steps()
+        restored = self._checkpoints.load_newest(self._tensors, [s for s in steps if self._is_scheduled(s)] or steps)
+        rollbacks = [*spiked.rollbacks, [spiked.iter, restored.iter]]
+        self._progress = replace(restored, rollbacks=rollbacks, best_loss=spiked.best_loss, best_iter=spiked.best_iter)
+        self._checkpoints.delete_after(restored.iter)
+        self._save()
+        self._ranks.on_main(lambda: self._logger.rewind(restored.iter))
+        self._ranks.say(
+            f"warning: the loss spiked at step {spiked.iter - 1}. Rolled back to step {restored.iter}, skipped the "
+            "data in between, and halved the learning rate."
+        )
+
+    def _measure(self, measure: Measure) -> dict[str, float]:
+        """The same rows every time and on any layout, each counted once."""
+        val, deal, sums = self._task.val, self._plan.val_deal, Sums()
+        n = min(len(val), self._config.eval_iters * self._plan.per_step if self._config.eval_iters else len(val))
+        if n == 0:
+            return {}
+        with self.inference():
+            for examples in deal.hand(shuffled(np.arange(n), len(val), seed=0, epoch=0)):
+                sums.add(measure(val.batch(examples).to(self._ranks.device)))
+        self._last_evaluation = divide(sums.reduce(self._ranks), "val")
+        return self._last_evaluation
+
+    def _evaluate(self, measure: Measure) -> dict[str, float]:
+        row, progress = self._measure(measure), self._progress
+        if row and row["val/loss"] < (math.inf if progress.best_loss is None else progress.best_loss):
+            progress.best_loss, progress.best_iter = row["val/loss"], progress.iter
+            self._write_model("best")
+        return row
+
+    def _evaluate_only(self, measure: Measure) -> None:
+        row = {"iter": self._progress.iter, **self._measure(measure)}
+        self._ranks.say(json.dumps(row))
+        if self.is_new:  # a trained run's folder is left as it is
+            self._begin()
+            self._ranks.on_main(lambda: self._logger.log(row))
+
+    def _write_model(self, name: str) -> None:
+        weights = self.model.weights_on_main()
+
+        def write() -> None:
+            with atomic(self._folder.path / name) as draft:
+                draft.mkdir()
+                self._task.write_model(draft, weights)
+
+        self._ranks.on_main(write)
+
+    def _end(self, status: str, error: str | None = None) -> None:
+        if not self._ranks.is_main or not self._has_begun:
+            return
+        progress = self._progress
+        summary = {
+            "status": status,
+            **({"error": error} if error else {}),
+            "iter": progress.iter,
+            "n_params": self._plan.n_params,
+            "n_tokens": progress.n_tokens,
+            "best_val_loss": progress.best_loss,
+            "best_iter": progress.best_iter,
+            "n_skipped_steps": progress.n_skipped,
+            "rollbacks": progress.rollbacks,
+            **{name: value if math.isfinite(value) else None for name, value in self._last_evaluation.items()},
+        }
+        self._logger.close(failed=status == "failed")
+        try:
+            self._folder.write_summary(summary)
+        except OSError as second_error:
+            if status != "failed":
+                raise
+            print(f"warning: summary.json wasn't written: {second_error}")  # the first error is the one to show
+        if status == "complete" and not self._config.eval_only:
+            print(f"done: the model is in {self._folder.path / 'model'}", flush=True)

@@ -1,0 +1,51 @@
+"""The machinery's settings. Every trainer takes them with `import *`, and they stay ordinary globals.
+
+`folder.py` lists those that may change when a run is resumed.
+"""
+
+from typing import Literal
+
+from configurator import Count, Positive, Template, Whole
+
+# run
+resume: Literal["auto"] | bool = "auto"  # auto goes on from the newest checkpoint; True needs one; False forbids one
+overwrite: bool = False  # discard the run in out_dir and start again
+dry_run: bool = False  # print the plan and a memory estimate, and train nothing
+eval_only: bool = False  # evaluate the run in out_dir, or else the preloaded model, and train nothing
+preload_optimizer: bool = False  # also take the optimizer's state from the run in preload_checkpoint
+preload_strict: bool = True  # False loads the weights that fit, and lists the others
+# hardware
+device: str = "auto"  # auto takes CUDA, then MPS, then the CPU
+dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # of matrix products; weights stay float32
+compile: bool = False  # compile the blocks, which takes a minute or so
+grad_checkpointing: bool = False  # recompute each block in the backward pass, to save memory
+memory_check: bool = True  # try the largest micro-batch at start-up
+# cluster
+fsdp: bool = False  # shard weights, gradients and optimizer over the ranks
+sharding_strategy: Literal["full_shard", "shard_grad_op", "hybrid_shard", "no_shard"] = "full_shard"  # with fsdp
+shard_group_size: Count | None = None  # ranks that share a copy of the model in hybrid_shard; None: a node's
+master_addr: str | None = None  # None: the launcher's choice
+master_port: Count | None = None  # None: the launcher's choice
+join_timeout_seconds: Positive = 300.0  # how long to wait for every rank at start-up
+local_data_shard_dir: str | None = None  # copy each node's share of the data to this folder on its own disk
+allow_data_shard_reuse: bool = False  # keep a staged copy of the same data
+local_cache_dir: str | None = None  # copy the preloaded model to this folder, once on each node
+# checkpoints
+save_interval: Whole = 1000  # steps between checkpoints; 0: none by step
+save_minutes: Positive | None = 30.0  # also save when this long has passed since the last checkpoint
+keep_checkpoints: Count = 2  # older ones are deleted
+step_save_iters: Whole = 0  # steps between permanent checkpoints; 0: none
+spike_factor: Positive | None = None  # roll back when the loss jumps by this factor; 1.8 is usual
+max_rollbacks: Whole = 3  # one more spike stops the run
+# evaluation and logging
+eval_interval: Whole = 250  # steps between evaluations; 0: only at the end
+eval_iters: Count | None = 20  # global batches in the fixed validation subset; None: the whole split
+log_interval: Count = 10  # steps between lines of metrics
+wandb_log: bool = False  # also log to Weights & Biases; WANDB_MODE=offline needs no account
+wandb_project: str = "nanopref"  # the project there
+wandb_run_name: Template | None = None  # None: the name of out_dir
+wandb_dir: str | None = None  # None: inside out_dir
+# debugging
+debug_gradients: bool = False  # log each layer's gradient norm
+debug_val_only: bool = False  # train on the validation split, to see that the loop can fit it
+dummy_data: bool = False  # train on random rows of full length, to time the loop without the disk
