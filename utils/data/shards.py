@@ -12,7 +12,7 @@ import numpy as np
 from utils.errors import UserError
 
 SUFFIXES = {"train": "tr", "val": "val"}
-_COLUMNS = ("number", "dataset", "start", "length", "prompt_start", "prompt_length", "span_start", "n_spans", "meta")
+_COLUMNS = ("number", "dataset", "start", "length", "prompt_start", "prompt_length", "span_start", "n_spans")
 INDEX = np.dtype([(column, "<i8") for column in _COLUMNS])
 _SPAN = np.dtype("<i8")
 _SCAN_ROWS = 1 << 16
@@ -52,7 +52,7 @@ class Split:
         return len(self.index)
 
     def __getitem__(self, i: int) -> StoredRow:
-        number, _, start, length, prompt_start, prompt_length, span_start, n_spans, _ = self.index[i].item()
+        number, _, start, length, prompt_start, prompt_length, span_start, n_spans = self.index[i].item()
         return StoredRow(
             number,
             self.frames[start : start + length],
@@ -94,7 +94,7 @@ class SplitWriter(ExitStack):
         spans = np.asarray([(loss_start, length)] if spans is None else spans, _SPAN)
         number = self.n_rows if number is None else number
         entry = (number, dataset, self.n_frames, length, self._n_prompt_ids, len(prompt), self._n_spans, len(spans))
-        self._index.write(np.array((*entry, self._metas.tell()), INDEX).tobytes())
+        self._index.write(np.array(entry, INDEX).tobytes())
         self._prompts.write(_narrow(np.asarray(prompt), self._prompt_dtype))
         self._spans.write(spans.tobytes())
         self._metas.write(json.dumps(meta).encode() + b"\n")

@@ -14,7 +14,7 @@ from utils.errors import UserError
 
 _PIECE = 1 << 16  # characters
 _PIECES_PER_BATCH = 32
-_LAST_WORD_END = re.compile(r".*\w(?=\s)", re.DOTALL)  # tokenizers don't merge across such a place
+_PIECE_END = re.compile(r".*\w(?= )|.*\w(?=\s)", re.DOTALL)  # tokenizers don't merge across a word's end
 
 
 class TextFile:
@@ -37,7 +37,7 @@ class TextFile:
         for i, block in enumerate(self._blocks()):
             rest += block[max(0, start - i * _PIECE) : max(0, stop - i * _PIECE)]
             if len(rest) > _PIECE:
-                match = _LAST_WORD_END.match(rest)
+                match = _PIECE_END.match(rest)
                 cut = match.end() if match else len(rest)
                 yield rest[:cut]
                 rest = rest[cut:]

@@ -23,8 +23,9 @@ class Tokenizer:
         backend.no_truncation()
         backend.encode_special_tokens = settings.get("split_special_tokens", False)
         self._backend, self.settings = backend, settings
-        self.end_id: int = backend.token_to_id(settings["eos_token"])
-        self.size = max(backend.get_vocab().values()) + 1
+        vocabulary = backend.get_vocab()
+        self.end_id: int = vocabulary[settings["eos_token"]]
+        self.size: int = max(vocabulary.values()) + 1
         # Whether there is a BOS is the tokenizer's own decision: see what it puts in front of a text.
         sample = backend.encode(backend.id_to_token(0) or "a")
         self.bos_id: int | None = sample.ids[0] if sample.sequence_ids[:1] == [None] else None

@@ -83,7 +83,7 @@ def settle_architecture(
         if stated.keys() >= {"t_text", "t_audio"}:
             del inherited["block_size"]
         chosen = inherited | stated | {"dropout": settings.get("dropout", 0.0)}
-    values = chosen | streams
+    values: dict[str, Any] = chosen | streams
     _settle_widths(values)
     if values.get("semantic_n_codebooks"):
         _settle_audio_lengths(values, frame_rate)

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -68,14 +69,16 @@ class Checkpoints:
         self._ranks.on_main(delete_old)
 
     def delete_after(self, last_kept: int) -> None:
-        self._ranks.on_main(lambda: [self._delete(step) for step in saved_steps(self._folder) if step > last_kept])
+        for step in self.steps():
+            if step > last_kept:
+                self._ranks.on_main(partial(self._delete, step))
 
     def load_newest(self, tensors: dict[str, Any], steps: list[int], set_aside: bool = True) -> Progress:
         """Fill `tensors` in place from the last of `steps` that is whole."""
         damaged = []
         for step in reversed(steps):
             path = self._path(step)
-            state = self._ranks.on_main(lambda: _read_state(path))  # noqa: B023
+            state = self._ranks.on_main(partial(_read_state, path))
             if state and self._hash(path, list(state["files"])) == state["files"]:
                 break
             self._ranks.say(f"warning: the checkpoint {path} is damaged; falling back to the one before")
@@ -92,8 +95,8 @@ class Checkpoints:
             raise UserError(
                 f"The checkpoint {path} doesn't fit this model: {_cause(error)}. Use its settings."
             ) from None
-        if set_aside:
-            self._ranks.on_main(lambda: [publish(bad, bad.with_suffix(".damaged")) for bad in damaged])
+        for bad in damaged if set_aside else []:
+            self._ranks.on_main(partial(publish, bad, bad.with_suffix(".damaged")))
         return Progress(**state["progress"])
 
     def _path(self, step: int) -> Path:

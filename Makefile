@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: setup demo test test-slurm
+
+setup: .venv/.installed
+
+demo: .venv/.installed
+	$(BIN)/python prepare_memmap.py
+	$(BIN)/torchrun train_pretrain.py config/pretrain_base.py
+	$(BIN)/torchrun train_dpo.py config/dpo_base.py --dpo_beta=5.0
+
+test: .venv/.installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -rs
+
+test-slurm: .venv/.installed-test
+	bash tests/slurm/cluster.sh $(BIN)/pytest -q -m slurm tests/slurm
+
+.venv/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q torch==2.13.0
+	$(BIN)/pip install -q -e .
+	touch $@
+
+.venv/.installed-test: .venv/.installed
+	$(BIN)/pip install -q -e '.[test]'
+	touch $@

@@ -1,0 +1,23 @@
+#!/bin/bash
+# The body of every job file: launch.sh SCRIPT [config.py ...] [--key=value ...]
+# Runs one task for each device. On USR1, which Slurm sends before the time limit, the run saves and is requeued.
+root=$(cd "$(dirname "$0")/../.." && pwd)
+[[ -x $root/.venv/bin/python ]] && default_python=$root/.venv/bin/python || default_python=python3
+
+# srun doesn't inherit --cpus-per-task in every Slurm release.
+srun --kill-on-bad-exit ${SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"} \
+  "${PYTHON:-$default_python}" "$root/$1" "${@:2}" &
+step=$!
+trap 'warned=1; kill -USR1 $step' USR1
+trap : TERM # on preemption the tasks get their own TERM: stay while they save, and Slurm does the requeueing
+
+# A trapped signal ends a wait early, so wait until the step is gone, and once more for its status.
+while kill -0 $step 2>/dev/null; do wait $step; done
+wait $step
+status=$?
+
+if ((status == 138 || (warned && status != 0))); then # 138: the tasks were sent USR1 directly
+  echo "requeueing job $SLURM_JOB_ID"
+  scontrol requeue "$SLURM_JOB_ID"
+fi
+exit $status

@@ -1,0 +1,86 @@
+import csv
+import random
+
+import pytest
+
+from tests.helpers import ROOT, TINY, run, tone, write_jsonl
+
+WORDS = ["the", "cat", "dog", "sat", "ran", "on", "a", "mat", "big", "red", "7", "é"]
+
+
+@pytest.fixture(autouse=True)
+def _own_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = ROOT.parent / "shared" / "data"
+    if not folder.exists():
+        pytest.skip("the real data sets aren't beside the clone")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def text(tmp_path_factory):
+    """A corpus, a model of it, and 23 + 7 pairs: counts that no batch or rank count divides."""
+    folder, rng = tmp_path_factory.mktemp("text"), random.Random(0)
+
+    def words(most):
+        return " ".join(rng.choices(WORDS, k=rng.randint(1, most)))
+
+    (folder / "corpus.txt").write_text("\n".join(words(9) for _ in range(70)))
+    pairs = [
+        {"prompt": words(4) + ":", "chosen": " " + words(4) + ".", "rejected": " " + words(6), "split": split}
+        for split in ["train"] * 23 + ["val"] * 7
+    ]
+    run("prepare_memmap.py", input=folder / "corpus.txt", out_dir=folder / "corpus", val_fraction=0.2)
+    run("train_pretrain.py", data_dir=folder / "corpus", out_dir=folder / "run", max_iters=20, dropout=0.1, **TINY)
+    run("prepare_memmap.py", input=write_jsonl(folder / "pairs.jsonl", pairs), out_dir=folder / "pairs")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def audio(tmp_path_factory):
+    """The same for recordings: 29 + 8 clips of uneven length, and 23 + 7 pairs."""
+    folder, rng = tmp_path_factory.mktemp("audio"), random.Random(0)
+    clips = [(tone(folder / f"{i}.wav", 200 + 50 * (i % 12), rng.uniform(0.1, 0.7)), WORDS[i % 12]) for i in range(37)]
+    with (folder / "metadata.csv").open("w", newline="") as file:
+        rows = [(*clip, "train" if i < 29 else "val") for i, clip in enumerate(clips)]
+        csv.writer(file).writerows([("file_name", "text", "split"), *rows])
+    pairs = [
+        {"prompt": word, "chosen_audio": name, "rejected_audio": clips[i + 1][0], "split": "train" if i < 23 else "val"}
+        for i, (name, word) in enumerate(clips[:30])
+    ]
+    run("prepare_memmap.py", input=folder, out_dir=folder / "clips", coarse_n_codebooks=2, codebook_size=16)
+    run("train_pretrain.py", data_dir=folder / "clips", out_dir=folder / "run", max_iters=20, dropout=0.1, **TINY)
+    run(
+        "prepare_memmap.py", input=write_jsonl(folder / "p.jsonl", pairs), out_dir=folder / "pairs", like=folder / "run"
+    )
+    return folder
+
+
+@pytest.fixture
+def dpo(text, tmp_path):
+    """Settings for a short DPO run with a cache of its own."""
+    return {
+        "data_dir": text / "pairs",
+        "preload_checkpoint": text / "run",
+        "cache_dir": tmp_path / "cache",
+        "out_dir": tmp_path / "dpo",
+        "batch_size": 8,
+        "max_iters": 3,
+        "learning_rate": 1e-3,
+        "log_interval": 1,
+    }
+
+
+@pytest.fixture
+def pretrain(audio, tmp_path):
+    return {
+        "data_dir": audio / "clips",
+        "out_dir": tmp_path / "pre",
+        "batch_size": 4,
+        "max_iters": 6,
+        "log_interval": 1,
+    } | TINY

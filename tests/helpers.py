@@ -1,0 +1,159 @@
+"""Run the scripts as users do, and read what they leave."""
+
+import contextlib
+import io
+import json
+import os
+import runpy
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+import safetensors.torch
+import soundfile
+import torch
+
+ROOT = Path(__file__).resolve().parents[1]
+TINY = {"n_layer": 2, "n_head": 2, "n_kv_head": 1, "d_head": 8, "block_size": 48}
+
+
+def arguments(configs, settings):
+    return [*map(str, configs), *(f"--{name}={value}" for name, value in settings.items())]
+
+
+def _call(script, configs, settings):
+    out, err, status = io.StringIO(), io.StringIO(), 0
+    path = str(ROOT / script)
+    with (
+        mock.patch.object(sys, "argv", [path, *arguments(configs, settings)]),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+    ):
+        try:
+            runpy.run_path(path, run_name="__main__")
+        except SystemExit as stop:
+            status = stop.code
+    return status, out.getvalue(), err.getvalue()
+
+
+def run(script, *configs, **settings):
+    """Run a script in this process, which saves importing torch again. Return its output."""
+    status, out, err = _call(script, configs, settings)
+    assert status == 0, out + err
+    return out
+
+
+def refused(script, *configs, **settings):
+    """The message with which a script exits 2."""
+    status, out, err = _call(script, configs, settings)
+    assert status == 2, out + err
+    assert "Traceback" not in err
+    return err
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def command(script, *configs, ranks=None, **settings):
+    torchrun = ["-m", "torch.distributed.run", f"--nproc_per_node={ranks}", f"--master_port={free_port()}"]
+    return [sys.executable, *(torchrun if ranks else []), str(ROOT / script), *arguments(configs, settings)]
+
+
+def spawn(script, *configs, env=None, **settings):
+    return subprocess.Popen(
+        command(script, *configs, **settings),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        env=os.environ | (env or {}),
+    )
+
+
+def finish(process, status=0):
+    try:
+        output = process.communicate(timeout=400)[0]
+    finally:
+        process.kill()
+    assert process.returncode == status, output
+    return output
+
+
+def launch(script, *configs, **settings):
+    """Run a script in real processes, under torchrun if `ranks` is given."""
+    return finish(spawn(script, *configs, **settings))
+
+
+def spawn_ranks(script, nodes, size=None, **settings):
+    """One process for each entry of `nodes`, with the variables that a launcher sets."""
+    shared = {"WORLD_SIZE": str(size or len(nodes)), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    return [
+        spawn(script, env=shared | {"RANK": str(rank), "GROUP_RANK": str(node)}, **settings)
+        for rank, node in enumerate(nodes)
+    ]
+
+
+def wait_until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited too long"
+        time.sleep(0.005)
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def n_logged(folder):
+    path = folder / "metrics.jsonl"
+    return path.read_bytes().count(b"\n") if path.exists() else 0
+
+
+def metrics(folder):
+    """Without the figures that depend on the clock or the machine."""
+    timed = ("tokens_per_second", "data_wait_share", "peak_memory")
+    return [{k: v for k, v in row.items() if not k.startswith(timed)} for row in read_jsonl(folder / "metrics.jsonl")]
+
+
+def summary(folder):
+    return json.loads((folder / "summary.json").read_text())
+
+
+def weights(folder):
+    return safetensors.torch.load_file(folder / "model" / "model.safetensors")
+
+
+def model_bytes(folder):
+    return (folder / "model" / "model.safetensors").read_bytes()
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def assert_same_run(folder, expected, tolerance=1e-5):
+    rows, expected_rows = metrics(folder), metrics(expected)
+    assert len(rows) == len(expected_rows)
+    for row, expected_row in zip(rows, expected_rows, strict=True):
+        assert row == pytest.approx(expected_row, abs=tolerance, rel=tolerance)
+    assert summary(folder)["n_tokens"] == summary(expected)["n_tokens"]
+    # Adam turns rounding noise in a gradient near zero into a step of up to the learning rate.
+    torch.testing.assert_close(weights(folder), weights(expected), atol=20 * tolerance, rtol=0)
+
+
+def tone(path, pitch, seconds, rate=8000):
+    time = np.arange(int(seconds * rate)) / rate
+    soundfile.write(path, 0.5 * np.sin(2 * np.pi * pitch * time * (1 + time)), rate)
+    return path.name

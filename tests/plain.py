@@ -1,0 +1,94 @@
+"""The model of the design, written the slow and obvious way: padded rows, one at a time, with full logits.
+
+It shares no code with the product, and takes only its weights and its configuration.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+
+
+def streams_of(c):
+    semantic = [(f"semantic_{i}", c.semantic_codebook_size, 0) for i in range(c.semantic_n_codebooks)]
+    coarse = [
+        (f"coarse_{i}", c.coarse_codebook_size, c.semantic_shift_factor + i * c.coarse_shift_factor)
+        for i in range(c.coarse_n_codebooks)
+    ]
+    return semantic + coarse
+
+
+def _norm(x, weight, eps):
+    return x / torch.sqrt((x * x).mean(-1, keepdim=True) + eps) * weight
+
+
+def _rope(x, theta):
+    half = x.shape[-1] // 2
+    angles = torch.tensor([[t / theta ** (i / half) for i in range(half)] for t in range(len(x))])[:, None]
+    turned = torch.complex(x[..., :half], x[..., half:]) * torch.polar(torch.ones_like(angles), angles)
+    return torch.cat([turned.real, turned.imag], -1)
+
+
+def _transformer(w, c, inputs):
+    """`inputs` has a dict of stream -> id for each position. The row is padded to the block."""
+    padded = inputs + [{"text": 0}] * (c.block_size - len(inputs))
+    x = torch.stack([sum(w[f"embeddings.{s}.weight"][i] for s, i in ids.items()) for ids in padded])
+    x, n = x * c.embed_scale_factor, len(padded)
+    for layer in range(c.n_layer):
+
+        def linear(name, x, layer=layer):
+            return x @ w[f"layers.{layer}.{name}.weight"].T + w.get(f"layers.{layer}.{name}.bias", 0)
+
+        h = _norm(x, w[f"layers.{layer}.input_layernorm.weight"], c.norm_eps)
+        q, k, v = (linear(f"self_attn.{name}_proj", h).view(n, -1, c.d_head) for name in "qkv")
+        if c.use_qk_norm:
+            q = _norm(q, w[f"layers.{layer}.self_attn.q_norm.weight"], c.norm_eps)
+            k = _norm(k, w[f"layers.{layer}.self_attn.k_norm.weight"], c.norm_eps)
+        q, k = _rope(q, c.rope_theta), _rope(k, c.rope_theta)
+        is_global = c.global_every_n_layers and (layer + 1) % c.global_every_n_layers == 0
+        window = n if is_global else c.attention_sliding_window_size or n
+        hidden = torch.tensor([[not i - window < j <= i for j in range(n)] for i in range(n)])
+        heads = []
+        for head in range(c.n_head):
+            shared = head // (c.n_head // c.n_kv_head)
+            scores = q[:, head] @ k[:, shared].T / math.sqrt(c.d_head)
+            heads.append(scores.masked_fill(hidden, -math.inf).softmax(-1) @ v[:, shared])
+        x = x + linear("self_attn.o_proj", torch.cat(heads, -1))
+        h = _norm(x, w[f"layers.{layer}.post_attention_layernorm.weight"], c.norm_eps)
+        x = x + linear(
+            "mlp.down_proj", getattr(F, c.activation_f)(linear("mlp.gate_proj", h)) * linear("mlp.up_proj", h)
+        )
+    return _norm(x, w["norm.weight"], c.norm_eps)
+
+
+def _text_logits(w, c, hidden):
+    return hidden @ w.get("heads.text.weight", w["embeddings.text.weight"])[: c.text_codebook_size].T
+
+
+def text_losses(w, c, tokens, loss_start):
+    """[[each scored token's cross-entropy]]: one list, for the one stream."""
+    logp = _text_logits(w, c, _transformer(w, c, [{"text": token} for token in tokens[:-1]])).log_softmax(-1)
+    return [[-logp[t - 1, tokens[t]] for t in range(loss_start, len(tokens))]]
+
+
+def audio_losses(w, c, prompt, frames, loss_start=0):
+    """For each stream, each scored token's cross-entropy. The row must fit uncut."""
+    streams = streams_of(c)
+
+    def code(step, s):
+        _, size, shift = streams[s]
+        frame = step - shift
+        return int(frames[frame][s]) if 0 <= frame < len(frames) else size if frame == len(frames) else size + 1
+
+    n_steps = len(frames) + 1 + max(shift for _, _, shift in streams)
+    audio = [{name: code(step - 1, s) for s, (name, _, _) in enumerate(streams)} for step in range(n_steps)]
+    hidden = _transformer(w, c, [{"text": token} for token in prompt] + audio)
+    losses = []
+    for s, (name, size, shift) in enumerate(streams):
+        logp = (hidden @ w[f"heads.{name}.weight"][: size + 1].T).log_softmax(-1)
+        steps = range(shift + loss_start, shift + len(frames) + 1)
+        losses.append([-logp[len(prompt) + step, code(step, s)] for step in steps])
+    if c.use_text_loss:
+        logp = _text_logits(w, c, hidden).log_softmax(-1)
+        losses.append([-logp[t - 1, prompt[t]] for t in range(1, len(prompt))])
+    return losses
