@@ -176,6 +176,9 @@ def _convert_plain(value: Any, kind: Any, from_flag: bool) -> Any:
         return value
     if kind is str and isinstance(value, str | Path):
         return str(value)
+    if kind == list[str] and isinstance(value, str | list | tuple):
+        items = [item.strip(" '\"") for item in value.split(",")] if isinstance(value, str) else list(value)
+        return [_convert_plain(item, str, from_flag) for item in items if item != ""]
     if kind is bool and (from_flag or isinstance(value, bool)):
         return _BOOLEANS[str(value).lower()]
     if kind in (int, float) and (from_flag or not isinstance(value, bool | str)):
@@ -193,7 +196,7 @@ def _describe(kind: Any) -> str:
             return "one of " + ", ".join(map(str, get_args(option)))
         if get_origin(option) is Annotated:
             return f"{one(get_args(option)[0])} {get_args(option)[1].wording}"
-        return _TYPE_NAMES.get(option, str(option))
+        return _TYPE_NAMES.get(option, "a list of names, such as a,b")
 
     return ", or ".join(map(one, _options(kind)))
 

@@ -34,8 +34,19 @@ class _RMSNorm(nn.RMSNorm):
 
 def _rope_tables(config: GPTConfig, position_ids: Tensor) -> Tensor:
     """(2, T, 1, d_head): cosines, and sines with the sign that `_rotate` needs."""
-    exponents = torch.arange(0, config.d_head, 2, device=position_ids.device) / config.d_head
-    angles = position_ids[:, None, None] * (1 / config.rope_theta**exponents)
+    frequencies = 1 / config.rope_theta ** (
+        torch.arange(0, config.d_head, 2, device=position_ids.device) / config.d_head
+    )
+    if scaling := config.rope_scaling:
+        slowed = frequencies / scaling["factor"]
+        if (
+            scaling["rope_type"] == "llama3"
+        ):  # waves that turned often in the first training's context stay as they were
+            turns = scaling["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+            low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
+            slowed = slowed.lerp(frequencies, ((turns - low) / (high - low)).clamp(0, 1))
+        frequencies = slowed
+    angles = position_ids[:, None, None] * frequencies
     cos, sin = angles.cos(), angles.sin()
     return torch.stack([torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)])
 
@@ -49,9 +60,10 @@ class _Attention(nn.Module):
     def __init__(self, config: GPTConfig, layer: int) -> None:
         super().__init__()
         self.d_head, self.window, self.layer = config.d_head, config.window(layer), layer
-        self.q_proj = nn.Linear(config.n_embd, config.n_head * config.d_head, config.bias)
-        self.k_proj = nn.Linear(config.n_embd, config.n_kv_head * config.d_head, config.bias)
-        self.v_proj = nn.Linear(config.n_embd, config.n_kv_head * config.d_head, config.bias)
+        qkv_bias = config.bias or config.qkv_bias
+        self.q_proj = nn.Linear(config.n_embd, config.n_head * config.d_head, qkv_bias)
+        self.k_proj = nn.Linear(config.n_embd, config.n_kv_head * config.d_head, qkv_bias)
+        self.v_proj = nn.Linear(config.n_embd, config.n_kv_head * config.d_head, qkv_bias)
         self.o_proj = nn.Linear(config.n_head * config.d_head, config.n_embd, config.bias)
         self.q_norm = _RMSNorm(config.d_head, config.norm_eps) if config.use_qk_norm else nn.Identity()
         self.k_norm = _RMSNorm(config.d_head, config.norm_eps) if config.use_qk_norm else nn.Identity()

@@ -20,7 +20,7 @@ from utils.data.prepare import Source, find_input, open_source, texts_of, traini
 from utils.data.table_file import TableFile
 from utils.data.tokenizer import Tokenizer, fit_tokenizer, load_tokenizer
 from utils.errors import UserError, exit_on_user_error
-from utils.nn.model_folder import find_model
+from utils.nn.stored_model import find_model, open_model
 
 # input and output
 input: str | None = None  # a text file, a folder of recordings, or a file of pairs; None makes the demo
@@ -84,11 +84,12 @@ def _fit_codec(source: TableFile) -> Codec:
 
 
 def _folder_of(name: str, setting: str) -> Path:
-    return Path(name) if is_data_folder(Path(name)) else find_model(name, setting)
+    return Path(name) if is_data_folder(Path(name)) else find_model(name, setting, with_weights=False)
 
 
 def _coding_of(name: str) -> Coding:
-    coding = Coding.load(_folder_of(name, "like"))
+    path = _folder_of(name, "like")
+    coding = open_model(path).coding if path.is_file() else Coding.load(path)
     if coding.tokenizer is None:
         raise UserError(f"like={name} has no tokenizer.json. Give the data folder that it was trained on.")
     return coding

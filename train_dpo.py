@@ -14,20 +14,20 @@ from configurator import Count, NonNegative, Positive, Share, Template, Whole, c
 from model import GPT
 from utils.data.batch import Batch
 from utils.errors import UserError, exit_on_user_error
-from utils.gpt_task import open_inputs
+from utils.gpt_task import Inputs, open_inputs
 from utils.nn.architecture import SHAPE_NAMES
-from utils.preference.losses import LossType, check_loss_settings, log_probabilities, preference_loss
+from utils.preference.losses import REFERENCE_FREE, LossType, check_loss_settings, log_probabilities, preference_loss
 from utils.preference.metrics import reward_metrics
-from utils.preference.reference import load_reference, mean_losses
+from utils.preference.reference import NoReference, Reference, load_reference, mean_losses
 from utils.train.interfaces import Mean
-from utils.train.ranks import join_ranks
-from utils.train.run import start_run
+from utils.train.ranks import Ranks, join_ranks
+from utils.train.run import Run, start_run
 from utils.train.settings import *
 
 # data and output
 data_dir: str = "data/demo/pairs"  # pairs, made by prepare_memmap.py
 out_dir: Template = "out/dpo_{loss_type}_beta{dpo_beta}"  # the run folder; {name} stands for a setting's value
-preload_checkpoint: str | None = None  # the run or model folder to tune, which is also the reference
+preload_checkpoint: str | None = None  # the run, model folder, .pt file or hub id to tune: also the reference
 batch_size: Count = 16  # rows for each rank and micro-step: two for each pair
 gradient_accumulation_steps: Count = 1  # micro-steps in a step
 shuffle_data: bool = True  # a new order of pairs each epoch
@@ -40,7 +40,8 @@ t_audio: Count | None = None  # and the most for its audio, delay included; None
 loss_type: LossType = "ipo"  # the preference loss
 dpo_beta: Positive = 5.0  # higher keeps the policy closer to the reference
 logp_reduction: Literal["mean", "sum"] = "mean"  # a row's log-probability, over its targets
-label_smoothing: Share = 0.0  # the share of labels taken to be wrong; for sigmoid
+label_smoothing: Share = 0.0  # the share of labels taken to be wrong; for sigmoid and robust
+simpo_gamma: NonNegative | None = None  # the margin that simpo aims at; None: 0.5
 sft_loss_scale: NonNegative = 0.0  # adds this multiple of the chosen side's mean loss
 loss_clip_threshold: Positive | None = None  # leave out a pair while its chosen side's loss is above this
 semantic_codebook_weight: Positive = 4.0  # of the semantic streams, against the coarse ones
@@ -49,6 +50,12 @@ last_codebook_weight: NonNegative = 0.5  # weights fall from 1 to this within ea
 model_cache_loss_name: str = "reference"  # starts the cache file's name
 cache_dir: str | None = None  # None: the data folder
 eval_loss_batch_size: Count | None = None  # rows for each rank in the reference pass; None: batch_size
+# what trains
+lora_r: Whole | None = None  # an adapter's rank; None continues a preloaded adapter; 0 merges it and trains all
+lora_alpha: Positive | None = None  # the adapter's output is scaled by lora_alpha / lora_r; None: twice lora_r
+lora_dropout: Share = 0.0  # on the adapter's input; off in DPO, like all dropout
+lora_targets: list[str] | None = None  # such as q_proj,v_proj; None: every projection in the blocks
+freeze: list[str] | None = None  # patterns of parameter names, such as embeddings,layers.0,mlp.*_proj
 # optimizer
 max_iters: Whole | None = None  # steps in the run
 epochs: Positive | None = None  # or passes over the data; with neither, one pass
@@ -71,7 +78,7 @@ def _objective(
     weights = losses.new_tensor(stream_weights)
     logp = log_probabilities(losses, batch.counts, weights, logp_reduction)  # (pairs, 2)
     ref_logp = log_probabilities(ref_losses.to(losses), batch.counts, weights, logp_reduction)
-    preference = preference_loss(loss_type, logp, ref_logp, dpo_beta, label_smoothing)  # (pairs,)
+    preference = preference_loss(loss_type, logp, ref_logp, dpo_beta, label_smoothing, simpo_gamma)  # (pairs,)
     chosen_loss = losses[1::2] @ weights
     kept = ~(chosen_loss > (clip or torch.inf))  # written so that a NaN is kept, and seen
     n_pairs, n_kept = len(kept), kept.sum()
@@ -94,15 +101,7 @@ def main() -> None:
         inputs = open_inputs(config, ranks, GPT, paired=True)
         weights = inputs.layout.stream_weights(semantic_codebook_weight, last_codebook_weight)
         with start_run(config, ranks, inputs.task) as run:
-            reference = load_reference(
-                run,
-                ranks,
-                inputs.pairs,
-                depends_on=inputs.start | {"data": inputs.data.fingerprint},
-                folder=Path(cache_dir or inputs.data.path),
-                name=model_cache_loss_name,
-                batch_size=eval_loss_batch_size or batch_size,
-            )
+            reference = _reference(run, ranks, inputs)
 
             def measure(batch: Batch) -> dict[str, Mean]:
                 """Without clipping, so that every evaluation is of the same pairs."""
@@ -119,13 +118,22 @@ def main() -> None:
                 step.update()
 
 
+def _reference(run: Run, ranks: Ranks, inputs: Inputs) -> Reference | NoReference:
+    if lora_dropout or config.get("dropout"):
+        ranks.say("note: dropout is off in DPO, or the policy would never match its reference")
+    if loss_type in REFERENCE_FREE:
+        ranks.say(f"{loss_type} has no reference, so nothing is cached and the cache's settings have no effect")
+        return NoReference()
+    depends_on = inputs.start | {"data": inputs.data.fingerprint}
+    folder, rows = Path(cache_dir or inputs.data.path), eval_loss_batch_size or batch_size
+    return load_reference(run, ranks, inputs.pairs, depends_on, folder, model_cache_loss_name, rows)
+
+
 def _check_settings() -> None:
-    check_loss_settings(loss_type, label_smoothing)
+    check_loss_settings(loss_type, logp_reduction, label_smoothing, simpo_gamma)
     for name in ("batch_size", "eval_loss_batch_size"):
         if (config[name] or 0) % 2:
             raise UserError(f"{name}={config[name]} counts rows, and a pair has two. Make it even.")
-    if config.get("dropout"):
-        raise UserError("Dropout is off in DPO, or the policy would never match its reference. Leave dropout out.")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Pretrain a GPT on text, or on recordings with text prompts.
+"""Train a GPT on text, on recordings with text prompts, or (SFT) on the replies in prompted rows.
 
 $ python train_pretrain.py config/pretrain_base.py
 $ torchrun --nproc_per_node=8 train_pretrain.py config/pretrain_music.py --data_dir=data/music
@@ -22,7 +22,7 @@ from utils.train.settings import *
 # data and output
 data_dir: str = "data/demo"  # made by prepare_memmap.py; it decides the vocabularies and streams
 out_dir: Template = "out/pretrain"  # the run folder; {name} stands for a setting's value
-preload_checkpoint: str | None = None  # a run or model folder to start from; it brings its own architecture
+preload_checkpoint: str | None = None  # a run, model folder, .pt file or hub id; it brings its own architecture
 batch_size: Count = 16  # rows for each rank and micro-step
 gradient_accumulation_steps: Count = 1  # micro-steps in a step
 shuffle_data: bool = True  # a new order each epoch
@@ -55,6 +55,12 @@ semantic_codebook_weight: Positive = 4.0  # of the semantic streams, against the
 last_codebook_weight: NonNegative = 0.5  # weights fall from 1 to this within each group
 use_text_loss: bool = False  # also predict a recording's prompt
 z_loss_scale: NonNegative = 0.0  # of the squared log-partition, which keeps logits small; 1e-4 is usual
+# what trains
+lora_r: Whole | None = None  # an adapter's rank; None continues a preloaded adapter; 0 merges it and trains all
+lora_alpha: Positive | None = None  # the adapter's output is scaled by lora_alpha / lora_r; None: twice lora_r
+lora_dropout: Share = 0.0  # on the adapter's input
+lora_targets: list[str] | None = None  # such as q_proj,v_proj; None: every projection in the blocks
+freeze: list[str] | None = None  # patterns of parameter names, such as embeddings,layers.0,mlp.*_proj
 # optimizer
 max_iters: Whole | None = None  # steps in the run
 epochs: Positive | None = None  # or passes over the data; with neither, one pass

@@ -1,6 +1,6 @@
 """SIGKILL a DPO run at random moments, and check that it ends as an unbroken run does, byte for byte.
 
-$ python bench/kill_test.py WORK_FOLDER N_KILLS N_RANKS config/dpo_base.py --save_interval=2
+$ python -m bench.kill_test WORK_FOLDER N_KILLS N_RANKS config/dpo_base.py --save_interval=2
 """
 
 import json

@@ -1,6 +1,6 @@
 """Pretrain on spoken digits, then tune on pairs of real recordings, and report held-out reward accuracy.
 
-$ python bench/speech_dpo.py SPEECH_FOLDER WORK_FOLDER [flags for train_dpo.py]
+$ python -m bench.speech_dpo SPEECH_FOLDER WORK_FOLDER [flags for train_dpo.py]
 
 SPEECH_FOLDER is the Free Spoken Digit Dataset with a metadata.csv (file_name, text, speaker). In a pair, one
 speaker says the prompt's word (chosen) and another word (rejected). Takes 0 to 4 are the data set's official test
@@ -10,15 +10,10 @@ set: they reach neither the codec nor any training. Takes 5 to 9 are the validat
 import csv
 import json
 import random
-import subprocess
 import sys
 from pathlib import Path
 
-_ROOT = Path(__file__).resolve().parents[1]
-
-
-def _run(script: str, *arguments: str) -> None:
-    subprocess.run([sys.executable, _ROOT / script, *arguments], check=True)
+from bench.common import run_script
 
 
 def _write_inputs(speech: Path, work: Path) -> None:
@@ -44,19 +39,13 @@ def main() -> None:
     speech, work = (Path(path).resolve() for path in sys.argv[1:3])
     work.mkdir(parents=True, exist_ok=True)
     _write_inputs(speech, work)
-    _run("prepare_memmap.py", f"--input={work}/clips.jsonl", f"--out_dir={work}/clips")
-    _run("train_pretrain.py", "config/pretrain_speech.py", f"--data_dir={work}/clips", f"--out_dir={work}/pretrained")
-    # The test pairs share their training rows with `pairs`, so that run repeats the same tuning and only measures anew.
+    run_script("prepare_memmap.py", input=work / "clips.jsonl", out_dir=work / "clips")
+    run_script("train_pretrain.py", "config/pretrain_speech.py", data_dir=work / "clips", out_dir=work / "pretrained")
+    # Both folders have the same training rows, so the second run repeats the first, and only measures other pairs.
     for name in ("pairs", "test_pairs"):
-        _run(
-            "prepare_memmap.py", f"--input={work}/{name}.jsonl", f"--out_dir={work}/{name}", f"--like={work}/pretrained"
-        )
-        places = [
-            f"--data_dir={work}/{name}",
-            f"--preload_checkpoint={work}/pretrained",
-            f"--out_dir={work}/dpo_{name}",
-        ]
-        _run("train_dpo.py", "config/dpo_speech.py", *places, "--eval_iters=None", *sys.argv[3:])
+        run_script("prepare_memmap.py", input=work / f"{name}.jsonl", out_dir=work / name, like=work / "pretrained")
+        places = {"data_dir": work / name, "preload_checkpoint": work / "pretrained", "out_dir": work / f"dpo_{name}"}
+        run_script("train_dpo.py", "config/dpo_speech.py", *sys.argv[3:], **places, eval_iters=None)
     for name, label in (("pairs", "validation"), ("test_pairs", "test")):
         accuracy = json.loads((work / f"dpo_{name}" / "summary.json").read_text())["val/reward_accuracy"]
         print(f"reward accuracy of the last model on the {label} pairs: {accuracy:.1%}")

@@ -1,13 +1,12 @@
 """What both GPT trainers start from: data, perhaps a model to preload, and an architecture that fits the two."""
 
-import zlib
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
 
 from configurator import Config
 from utils.data.coding import Coding
@@ -17,8 +16,12 @@ from utils.data.folder import Data, hash_shards, is_data_folder, open_data
 from utils.data.layout import Layout
 from utils.data.staging import stage_share
 from utils.errors import UserError
+from utils.hub import is_hub_id
 from utils.nn.architecture import SHAPE_NAMES, GPTConfig, settle_architecture
-from utils.nn.model_folder import StoredModel, copy_to_node, find_model, hash_weights, write_model
+from utils.nn.lora import settle_adapter
+from utils.nn.model_folder import copy_to_node, write_model
+from utils.nn.start import choose_trained, new_parameters, starting_weight
+from utils.nn.stored_model import StoredModel, find_model, hash_weights, open_model
 from utils.train.interfaces import Task
 from utils.train.ranks import Ranks
 
@@ -41,7 +44,9 @@ def open_inputs(config: Config, ranks: Ranks, build: Callable[[GPTConfig], Any],
     """`build` makes the model, which this floor may not import."""
     # Settings that state the shapes can stand in for files that only a real run needs.
     is_sized = config.dry_run and "n_layer" in config.given and "text_codebook_size" in config.given
-    origin, stored = _open_model(config.preload_checkpoint, config.local_cache_dir, ranks, is_sized, config.dry_run)
+    origin, weights, stored = _open_model(
+        config.preload_checkpoint, config.local_cache_dir, ranks, is_sized, config.dry_run
+    )
     if paired and not stored and not is_sized:
         raise UserError(
             "DPO needs a model to start from. Make one with: python train_pretrain.py config/pretrain_base.py, "
@@ -58,6 +63,8 @@ def open_inputs(config: Config, ranks: Ranks, build: Callable[[GPTConfig], Any],
         stored.config if stored else None,
         config.preload_strict,
     )
+    if paired:
+        architecture = replace(architecture, dropout=0.0)
     if data and stored and config.preload_strict:
         _require_same_coding(data, stored)
     # DPO scores the continuation alone: a prompt's loss is the same on both sides.
@@ -79,25 +86,30 @@ def open_inputs(config: Config, ranks: Ranks, build: Callable[[GPTConfig], Any],
     if share_cut := train.share_cut():
         ranks.say(f"{share_cut:.1%} of training rows are cut to fit block_size={layout.block_size}")
 
+    adapter = settle_adapter(config.lora_r, config.lora_alpha, config.lora_targets, stored.adapter if stored else None)
+    if adapter and not stored:
+        raise UserError("LoRA adapts a trained model. Give one as --preload_checkpoint, or leave lora_r out.")
+    if config.lora_dropout and not adapter:
+        raise UserError("lora_dropout has no effect without an adapter. Add --lora_r=8, or leave it out.")
+    start = {"weights": weights, "architecture": architecture.essentials()}
+    if stored and stored.adapter:
+        start["adapter_scale"] = stored.adapter.alpha / stored.adapter.r
+        stored = stored if adapter else stored.merged()
     with torch.device("meta"):
         model = build(architecture)
-    if "text" in model.heads and "text" not in layout.scored_streams:
-        model.heads["text"].requires_grad_(False)  # DDP and FSDP abort on a parameter that gets no gradient
-    fresh = _fresh_parameters(model, stored, config.preload_strict, ranks)
+    if adapter:
+        adapter.inject(model, 0.0 if paired else config.lora_dropout)
+    new = new_parameters(model, stored, config.preload_strict, ranks.say)
+    choose_trained(model, new, config.freeze or [], set() if "text" in layout.scored_streams else {"heads.text.weight"})
 
-    def weight_of(name: str, shape: torch.Size) -> Tensor:
-        if stored and name not in fresh:
-            return stored.tensor(name)
-        # A seed for each parameter, so that any layout of ranks starts from the same model.
-        generator = torch.Generator().manual_seed(zlib.crc32(f"{config.seed} {name}".encode()))
-        return model.initial_weight(name, shape, generator)
-
-    weights = stored.weights_fingerprint if stored else None
+    base_model = stored.base_model or config.preload_checkpoint if stored else None
     task = Task(
         model=model,
         blocks=list(model.layers),
-        weight_of=weight_of,
-        write_model=lambda folder, tensors: write_model(folder, architecture, data.coding, tensors),
+        weight_of=partial(starting_weight, model, stored, config.seed),
+        write_model=partial(
+            write_model, config=architecture, coding=data.coding, adapter=adapter, base_model=base_model
+        ),
         flops=model.flops,
         activation_bytes=model.activation_bytes,
         train=train,
@@ -113,24 +125,25 @@ def open_inputs(config: Config, ranks: Ranks, build: Callable[[GPTConfig], Any],
         preloaded_from=origin,
         is_staged=is_staged and not config.debug_val_only,
     )
-    start = {"weights": weights, "architecture": architecture.essentials()} | ({"seed": config.seed} if fresh else {})
     pairs = {split: _rows(data, split, layout, "pairs", None) for split in data.splits} if paired else {}
-    return Inputs(task, layout, data, pairs, start)
+    return Inputs(task, layout, data, pairs, start | ({"seed": config.seed} if new else {}))
 
 
 def _open_model(
     name: str | None, local_dir: str | None, ranks: Ranks, optional: bool, dry_run: bool
-) -> tuple[Path | None, StoredModel | None]:
+) -> tuple[Path | None, str | None, StoredModel | None]:
     if name and optional and not Path(name).exists():
         ranks.say(f"note: there is no model at {name}, so this plan takes the architecture from the settings")
         name = None
     if not name:
-        return None, None
-    origin = folder = ranks.on_main(lambda: find_model(name, "preload_checkpoint"))
-    weights = "" if dry_run else ranks.on_main(lambda: hash_weights(origin))
-    if local_dir and not dry_run:
-        folder = ranks.on_each_node(lambda: copy_to_node(origin, Path(local_dir), weights))
-    return origin, StoredModel(folder, weights)
+        return None, None, None
+    origin = path = ranks.on_main(lambda: find_model(name, "preload_checkpoint"))
+    if is_hub_id(name):  # each node may have a cache of its own
+        origin = path = ranks.on_each_node(lambda: find_model(name, "preload_checkpoint"))
+    weights = None if dry_run else ranks.on_main(lambda: hash_weights(origin))
+    if local_dir and weights:
+        path = ranks.on_each_node(lambda: copy_to_node(origin, Path(local_dir), weights))
+    return origin, weights, open_model(path)
 
 
 def _open_data(path: Path, ranks: Ranks, optional: bool) -> Data | None:
@@ -149,31 +162,9 @@ def _require_same_coding(data: Data, stored: StoredModel) -> None:
         ours, theirs = getattr(data.coding, part), getattr(stored.coding, part)
         if ours and theirs and ours.fingerprint != theirs.fingerprint:
             raise UserError(
-                f"The data in {data.path} has another {part} ({ours.fingerprint}) than the model in {stored.folder} "
-                f"({theirs.fingerprint}), so its ids mean other things. Prepare it with --like={stored.folder}."
+                f"The data in {data.path} has another {part} ({ours.fingerprint}) than the model in {stored.path} "
+                f"({theirs.fingerprint}), so its ids mean other things. Prepare it with --like={stored.path}."
             )
-
-
-def _fresh_parameters(model: Any, stored: StoredModel | None, strict: bool, ranks: Ranks) -> set[str]:
-    """The parameters that the preloaded model can't fill."""
-    shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
-    if not stored:
-        return set(shapes)
-    fresh = {name for name, shape in shapes.items() if stored.shapes.get(name) != shape}
-    unused = {name for name, shape in stored.shapes.items() if shapes.get(name) != shape}
-    # The streams may differ by design: a text model starts an audio model, or use_text_loss has changed.
-    streams = {*model.config.input_streams} ^ {*stored.config.input_streams}
-    heads = {*model.config.scored_streams} ^ {*stored.config.scored_streams}
-    expected = {f"embeddings.{stream}.weight" for stream in streams} | {f"heads.{stream}.weight" for stream in heads}
-    if strict and (misfits := sorted((fresh | unused) - expected)):
-        raise UserError(
-            f"The weights in {stored.folder} don't match its config: {', '.join(misfits[:8])} ({len(misfits)} in all) "
-            "are missing, extra or of another shape. Restore the folder, or add --preload_strict=False."
-        )
-    for names, fate in ((fresh, "newly initialised"), (unused, "skipped from the preloaded model")):
-        if names:
-            ranks.say(f"{fate}: {', '.join(sorted(names))}")
-    return fresh
 
 
 def _examples(data: Data, split: str, layout: Layout, paired: bool, seed: int | None) -> Rows | Windows:

@@ -21,7 +21,7 @@ from tests.helpers import (
     write_jsonl,
 )
 from utils.data.folder import open_data
-from utils.nn.model_folder import StoredModel
+from utils.nn.stored_model import open_model
 
 
 def caches(dpo):
@@ -31,7 +31,7 @@ def caches(dpo):
 def test_the_cache_is_json_with_each_rows_plain_loss_on_a_line(dpo, text):
     run("train_dpo.py", **dpo)
     (path,) = caches(dpo)
-    cache, config = json.loads(path.read_text()), StoredModel(text / "run" / "model", "").config
+    cache, config = json.loads(path.read_text()), open_model(text / "run" / "model").config
     assert cache["format"] == 1
     assert sum('{"text": ' in line for line in path.read_text().splitlines()) == 60
     for name, split in open_data(text / "pairs", "").splits.items():

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -30,7 +31,7 @@ def field(job, name):
 
 def wait_for_end(job, log):
     wait_until(lambda: set(field(job, "JobState")) <= {"COMPLETED", "FAILED"}, seconds=300)
-    assert set(field(job, "JobState")) == {"COMPLETED"}, log.read_text()
+    assert set(field(job, "JobState")) == {"COMPLETED"}, [*field(job, "Reason"), *log.read_text().splitlines()[-20:]]
 
 
 @pytest.mark.parametrize(
@@ -48,6 +49,7 @@ def test_a_job_finishes_across_a_requeue_with_the_uninterrupted_result(request, 
     else:
         slurm("scontrol", "requeue", job)  # sends TERM, as preemption does
     wait_until(lambda: field(job, "JobState") == ["PENDING"])
+    time.sleep(2)  # Slurm refuses a launch within the second in which it revoked the job's credential
     slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
     wait_for_end(job, log)
     assert field(job, "Restarts") == ["1"]

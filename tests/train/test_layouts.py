@@ -1,7 +1,6 @@
 """The same global batch gives the same run, in real processes."""
 
 import json
-import os
 
 import pytest
 
@@ -12,12 +11,13 @@ from tests.helpers import (
     launch,
     metrics,
     model_bytes,
+    n_logged,
     refused,
     run,
     spawn_ranks,
     summary,
+    wait_until,
 )
-from tests.helpers import n_logged, wait_until
 from utils.data.folder import open_data
 from utils.data.staging import stage_share
 

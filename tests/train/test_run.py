@@ -24,7 +24,7 @@ from tests.helpers import (
     weights,
 )
 from utils.data.folder import open_data
-from utils.nn.model_folder import StoredModel
+from utils.nn.stored_model import open_model
 from utils.train.hardware import peak_flops
 from utils.train.plan import Deal, Order
 
@@ -48,7 +48,7 @@ def test_the_run_folder_has_what_the_design_lists(pretrain):
 
 
 def test_validation_loss_is_the_plain_models_and_eval_only_changes_nothing(audio, pretrain, tmp_path):
-    config, split = StoredModel(audio / "run" / "model", "").config, open_data(audio / "clips", "").splits["val"]
+    config, split = open_model(audio / "run" / "model").config, open_data(audio / "clips", "").splits["val"]
     rows = [
         plain.audio_losses(weights(audio / "run"), config, split[i].prompt.tolist(), split[i].frames) for i in range(8)
     ]

@@ -17,12 +17,14 @@ _USUAL_ENDS = (_END, "</s>", "<|end_of_text|>", "<eos>", "[SEP]")
 
 
 class Tokenizer:
-    def __init__(self, backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
-        """`settings` are those of a tokenizer_config.json."""
+    def __init__(
+        self, backend: tokenizers.Tokenizer, settings: dict[str, Any], generation: dict[str, Any] | None = None
+    ) -> None:
+        """`settings` are those of a tokenizer_config.json, and `generation` those of a generation_config.json."""
         backend.no_padding()
         backend.no_truncation()
         backend.encode_special_tokens = settings.get("split_special_tokens", False)
-        self._backend, self.settings = backend, settings
+        self._backend, self.settings, self.generation = backend, settings, generation or {}
         vocabulary = backend.get_vocab()
         self.end_id: int = vocabulary[settings["eos_token"]]
         self.size: int = max(vocabulary.values()) + 1
@@ -49,7 +51,10 @@ class Tokenizer:
 
     def save(self, folder: Path) -> None:
         (folder / "tokenizer.json").write_text(self._backend.to_str(), encoding="utf-8")
-        write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", **self.settings})
+        # This class takes tokenizer.json as it is. A model's own class may rebuild it, and split text otherwise.
+        write_json(folder / "tokenizer_config.json", self.settings | {"tokenizer_class": "PreTrainedTokenizerFast"})
+        if self.generation:
+            write_json(folder / "generation_config.json", self.generation)
 
     @cached_property
     def _continuing(self) -> tokenizers.Tokenizer:
@@ -110,13 +115,25 @@ def load_tokenizer(path: Path) -> Tokenizer:
         backend = tokenizers.Tokenizer.from_file(str(file))
     except Exception as error:  # tokenizers has no narrower class
         raise UserError(f"{file} can't be read as a tokenizer ({error}). Give a whole tokenizer.json.") from None
-    settings_file = file.with_name("tokenizer_config.json")
-    settings = read_json(settings_file) if settings_file.exists() else {}
+    settings, generation = (
+        read_json(beside) if beside.exists() else {}
+        for beside in map(file.with_name, ("tokenizer_config.json", "generation_config.json"))
+    )
+    settings.pop("auto_map", None)  # names code, which we never run and don't pass on
+    for name, token in settings.items():
+        if name.endswith("_token") and isinstance(token, dict):
+            settings[name] = token["content"]
+    if file.with_name("chat_template.jinja").exists():
+        settings["chat_template"] = file.with_name("chat_template.jinja").read_text(encoding="utf-8")
+    elif isinstance(settings.get("chat_template"), list):
+        settings["chat_template"] = {named["name"]: named["template"] for named in settings["chat_template"]}.get(
+            "default"
+        )
     if not settings.get("eos_token"):
         settings["eos_token"] = next((end for end in _USUAL_ENDS if backend.token_to_id(end) is not None), _END)
     if backend.token_to_id(settings["eos_token"]) is None:
         backend.add_special_tokens([settings["eos_token"]])
-    return Tokenizer(backend, settings)
+    return Tokenizer(backend, settings, generation)
 
 
 def _numbered(symbols: list[str]) -> dict[str, int]:

@@ -11,7 +11,7 @@ from utils.errors import UserError
 
 @dataclass(frozen=True, kw_only=True)
 class GPTConfig(Layout):
-    """Stored with every model. train_pretrain.py explains each field. A default here must never change."""
+    """Stored with every model. train_pretrain.py explains most fields. A default here must never change."""
 
     n_layer: int
     n_head: int
@@ -21,10 +21,13 @@ class GPTConfig(Layout):
     d_mlp: int
     activation_f: str = "silu"
     bias: bool = False
+    qkv_bias: bool = False  # on queries, keys and values alone, as in Qwen2
     dropout: float = 0.0
     norm_eps: float = 1e-5
     use_qk_norm: bool = False
     rope_theta: float = 10_000.0
+    rope_scaling: dict[str, Any] | None = None  # as transformers gives it: linear or llama3
+    max_position_embeddings: int | None = None  # of an imported model, kept for its export
     embed_scale_factor: float = 1.0
     tie_word_embeddings: bool = True
     attention_sliding_window_size: int | None = None
@@ -41,7 +44,11 @@ class GPTConfig(Layout):
 
 
 # Any trainer accepts these names, and checks them against the data or the model.
-SHAPE_NAMES: dict[str, Any] = {field.name: field.type for field in fields(GPTConfig)} | {
+SHAPE_NAMES: dict[str, Any] = {
+    field.name: field.type
+    for field in fields(GPTConfig)
+    if field.name not in ("rope_scaling", "max_position_embeddings")
+} | {
     "text_codebook_size": Count,
     "semantic_n_codebooks": Count,
     "coarse_n_codebooks": Whole,

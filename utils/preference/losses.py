@@ -1,42 +1,91 @@
 """Preference losses, as pure functions of log-probabilities. Each gives one value for each pair.
 
-h = (log p(chosen) - log ref(chosen)) - (log p(rejected) - log ref(rejected))
+A side's ratio is log p - log ref, and h is the chosen side's ratio minus the rejected side's.
 """
 
 from typing import Literal
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from utils.errors import UserError
 
-LossType = Literal["ipo", "sigmoid"]
+LossType = Literal["ipo", "sigmoid", "hinge", "robust", "apo_zero", "simpo", "orpo"]
+REFERENCE_FREE = ("simpo", "orpo")
+_DEFAULT_SIMPO_GAMMA = 0.5
 
 
-def ipo_loss(h: Tensor, beta: float) -> Tensor:
+def _ipo(h: Tensor, beta: float) -> Tensor:
     """Azar et al. 2023, equation 17."""
     return (h - 1 / (2 * beta)) ** 2
 
 
-def sigmoid_loss(h: Tensor, beta: float, label_smoothing: float) -> Tensor:
-    """Rafailov et al. 2023, equation 7. A share `label_smoothing` of the labels is taken to be flipped."""
-    return -(1 - label_smoothing) * F.logsigmoid(beta * h) - label_smoothing * F.logsigmoid(-beta * h)
+def _sigmoid(h: Tensor, beta: float, flipped: float) -> Tensor:
+    """Rafailov et al. 2023, equation 7, with the labels smoothed by the share `flipped`."""
+    return -(1 - flipped) * F.logsigmoid(beta * h) - flipped * F.logsigmoid(-beta * h)
 
 
-def preference_loss(loss_type: LossType, logp: Tensor, ref_logp: Tensor, beta: float, label_smoothing: float) -> Tensor:
-    """`logp` and `ref_logp` are (pairs, 2): rejected, chosen."""
+def _hinge(h: Tensor, beta: float) -> Tensor:
+    """Liu et al. 2023 (RSO), equation 10: SLiC's hinge on ratios."""
+    return F.relu(1 - beta * h)
+
+
+def _robust(h: Tensor, beta: float, flipped: float) -> Tensor:
+    """Chowdhury et al. 2024, the rDPO loss: unbiased when the share `flipped` of the labels is wrong."""
+    return (-(1 - flipped) * F.logsigmoid(beta * h) + flipped * F.logsigmoid(-beta * h)) / (1 - 2 * flipped)
+
+
+def _apo_zero(chosen_ratio: Tensor, rejected_ratio: Tensor, beta: float) -> Tensor:
+    """D'Oosterlinck et al. 2024, equation 7, plus 1: the chosen side goes up and the rejected side down."""
+    return 1 - torch.sigmoid(beta * chosen_ratio) + torch.sigmoid(beta * rejected_ratio)
+
+
+def _simpo(chosen: Tensor, rejected: Tensor, beta: float, gamma: float) -> Tensor:
+    """Meng et al. 2024, equation 6, on mean log-probabilities."""
+    return -F.logsigmoid(beta * (chosen - rejected) - gamma)
+
+
+def _orpo(chosen: Tensor, rejected: Tensor, beta: float) -> Tensor:
+    """Hong et al. 2024, equations 6 and 7, on mean log-probabilities. beta is the paper's lambda."""
+
+    def log_odds(logp: Tensor) -> Tensor:
+        return logp - torch.log(-torch.expm1(logp.clamp(max=-1e-7)))  # certainty has infinite odds
+
+    return -chosen - beta * F.logsigmoid(log_odds(chosen) - log_odds(rejected))
+
+
+def preference_loss(
+    loss_type: LossType, logp: Tensor, ref_logp: Tensor, beta: float, label_smoothing: float, gamma: float | None = None
+) -> Tensor:
+    """`logp` and `ref_logp` are (pairs, 2): rejected, chosen. A reference-free loss has a `ref_logp` of 0."""
     rejected, chosen = (logp - ref_logp).unbind(dim=1)
-    h = chosen - rejected
-    return ipo_loss(h, beta) if loss_type == "ipo" else sigmoid_loss(h, beta, label_smoothing)
+    match loss_type:
+        case "ipo":
+            return _ipo(chosen - rejected, beta)
+        case "sigmoid":
+            return _sigmoid(chosen - rejected, beta, label_smoothing)
+        case "hinge":
+            return _hinge(chosen - rejected, beta)
+        case "robust":
+            return _robust(chosen - rejected, beta, label_smoothing)
+        case "apo_zero":
+            return _apo_zero(chosen, rejected, beta)
+        case "simpo":
+            return _simpo(chosen, rejected, beta, _DEFAULT_SIMPO_GAMMA if gamma is None else gamma)
+        case "orpo":
+            return _orpo(chosen, rejected, beta)
 
 
-def check_loss_settings(loss_type: LossType, label_smoothing: float) -> None:
-    if label_smoothing and loss_type != "sigmoid":
-        raise UserError(f"loss_type={loss_type} ignores label_smoothing. Leave it out, or use --loss_type=sigmoid.")
+def check_loss_settings(loss_type: LossType, reduction: str, label_smoothing: float, gamma: float | None) -> None:
+    if label_smoothing and loss_type not in ("sigmoid", "robust"):
+        raise UserError(f"loss_type={loss_type} ignores label_smoothing. Leave it out, or use sigmoid or robust.")
     if label_smoothing >= 0.5:
-        raise UserError(
-            f"label_smoothing={label_smoothing} would prefer neither side, or the wrong one. Keep it below 0.5."
-        )
+        raise UserError(f"label_smoothing={label_smoothing} prefers neither side, or the wrong one. Keep it below 0.5.")
+    if gamma is not None and loss_type != "simpo":
+        raise UserError(f"loss_type={loss_type} ignores simpo_gamma. Leave it out, or use --loss_type=simpo.")
+    if loss_type in REFERENCE_FREE and reduction != "mean":
+        raise UserError(f"loss_type={loss_type} is defined on mean log-probabilities. Use --logp_reduction=mean.")
 
 
 def log_probabilities(losses: Tensor, counts: Tensor, weights: Tensor, reduction: Literal["mean", "sum"]) -> Tensor:

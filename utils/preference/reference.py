@@ -46,6 +46,16 @@ class Reference:
             )
 
 
+class NoReference:
+    """Stands in for the reference of a loss that has none."""
+
+    def losses(self, batch: Batch) -> Tensor:
+        return torch.zeros(batch.counts.shape)
+
+    def check(self, batch: Batch, policy_losses: Tensor) -> None:
+        pass
+
+
 def mean_losses(summed: Tensor, batch: Batch) -> Tensor:
     return summed / batch.counts.clamp(min=1)
 

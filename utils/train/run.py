@@ -92,7 +92,9 @@ class Run:
             grad_checkpointing=config.grad_checkpointing,
             compile=config.compile,
         )
-        self._tensors: dict[str, Any] = {"model": {name: p.detach() for name, p in self.model.parameters.items()}}
+        # Frozen weights aren't checkpointed: they are still those of the start.
+        trained = {name: weight.detach() for name, weight in self.model.parameters.items() if weight.requires_grad}
+        self._tensors: dict[str, Any] = {"model": trained}
         if not config.eval_only:
             betas = (config.beta1, config.beta2)
             self._optimizer = Optimizer(self.model.parameters, betas, config.weight_decay, config.grad_clip)

@@ -1,0 +1,64 @@
+"""Write a model for other tools: a folder that transformers loads, or one .pt file. An adapter is merged in.
+
+$ python export.py --checkpoint=out/smollm_sigmoid_beta0.1 --out_dir=out/exported
+$ python export.py --checkpoint=out/pretrain --out_dir=out/exported --format=pt
+"""
+
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from configurator import configure
+from model import GPT
+from utils.errors import UserError, exit_on_user_error
+from utils.files import atomic
+from utils.nn.exports import holds_only_an_export, write_pt, write_transformers
+from utils.nn.start import new_parameters
+from utils.nn.stored_model import find_model, open_model
+
+# export
+checkpoint: str | None = None  # a run or model folder, a .pt file, or a hub id
+out_dir: str = "out/exported"  # the folder to write; a .pt goes into it as model.pt, unless this ends in .pt
+format: Literal["transformers", "pt"] | None = None  # None: pt if out_dir ends in .pt, and else transformers
+dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # of the weights; auto is float32, as trained
+overwrite: bool = False  # replace an earlier export
+
+config = configure(globals())
+
+
+@exit_on_user_error()
+def main() -> None:
+    if checkpoint is None:
+        raise UserError("Name the model to export: --checkpoint=out/pretrain.")
+    stored = open_model(find_model(checkpoint, "checkpoint")).merged()
+    with torch.device("meta"):
+        new_parameters(GPT(stored.config), stored, strict=True, say=print)
+    precision = getattr(torch, "float32" if dtype == "auto" else dtype)
+    weights = {name: stored.tensor(name).to(precision) for name in stored.entries}
+
+    target = Path(out_dir)
+    is_pt = format == "pt" or (format is None and target.suffix == ".pt")
+    if is_pt and target.suffix != ".pt":
+        target /= "model.pt"
+    _check_target(target, stored.path)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with atomic(target.resolve()) as draft:
+        if is_pt:
+            write_pt(draft, weights, stored.config, stored.coding)
+        else:
+            write_transformers(draft, weights, stored.config, stored.coding, stored.path)
+    print(f"wrote {target}")
+
+
+def _check_target(target: Path, source: Path) -> None:
+    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
+        return
+    if target.resolve() == source.resolve() or not holds_only_an_export(target):
+        raise UserError(f"{target} holds something other than an earlier export. Choose another out_dir.")
+    if not overwrite:
+        raise UserError(f"{target} holds an earlier export. Choose another out_dir, or add --overwrite=True.")
+
+
+if __name__ == "__main__":
+    main()

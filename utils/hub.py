@@ -1,0 +1,33 @@
+"""Fetch a public model's files from the Hugging Face hub."""
+
+import re
+from pathlib import Path
+
+from utils.errors import UserError
+
+SETTINGS_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer*.json",
+    "chat_template.jinja",
+    "adapter_config.json",
+]
+WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"]
+
+
+def is_hub_id(name: str) -> bool:
+    """`owner/name`, unless it looks like a path that is merely missing."""
+    owner = name.partition("/")[0]
+    return bool(re.fullmatch(r"\w[\w-]*/\w[\w.-]*", name)) and owner not in ("out", "data") and not Path(owner).exists()
+
+
+def download(name: str, patterns: list[str], setting: str) -> Path:
+    from huggingface_hub import snapshot_download  # comes with tokenizers, and is slow to import
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns))
+    except Exception as error:  # the hub's client raises its own classes, and those of its HTTP library
+        raise UserError(
+            f"{setting}={name} is no folder, and can't be downloaded ({str(error).strip().splitlines()[0][:160]}). "
+            "Check the name and the network, run `hf auth login` for a gated model, or give a folder that holds it."
+        ) from None

@@ -1,0 +1,93 @@
+"""LoRA through peft, and adapters stored as peft stores them for the same model in transformers."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from utils.errors import UserError
+from utils.extras import require
+from utils.files import read_json
+
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_PREFIX = "base_model.model.model."  # before our parameter names, in the adapter's file
+_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+_MUST_BE_OFF = (
+    *("use_dora", "use_rslora", "use_qalora", "lora_bias", "rank_pattern", "alpha_pattern", "modules_to_save"),
+    *("layers_to_transform", "layer_replication", "exclude_modules", "target_parameters", "trainable_token_indices"),
+    *("fan_in_fan_out", "alora_invocation_tokens"),
+)
+
+
+@dataclass(frozen=True)
+class Adapter:
+    r: int
+    alpha: float
+    targets: tuple[str, ...]
+
+    @classmethod
+    def read(cls, folder: Path) -> "Adapter":
+        path = folder / ADAPTER_CONFIG
+        stored = read_json(path)
+        targets = stored.get("target_modules")
+        plain = {
+            "peft_type": stored.get("peft_type") == "LORA",
+            "bias": stored.get("bias", "none") == "none",
+            "init_lora_weights": stored.get("init_lora_weights", True) in (True, False, "gaussian"),
+            "target_modules": isinstance(targets, list) and set(targets) <= set(_PROJECTIONS),
+        } | {name: not stored.get(name) for name in _MUST_BE_OFF}
+        for name in (name for name, is_plain in plain.items() if not is_plain):
+            raise UserError(
+                f"{path} has {name}={stored.get(name)!r}, which nanopref doesn't implement. Merge it in peft."
+            )
+        return cls(stored["r"], float(stored["lora_alpha"]), tuple(sorted(stored["target_modules"])))
+
+    def settings(self, base_model: str | None) -> dict[str, Any]:
+        """The content of an adapter_config.json."""
+        lora = {"r": self.r, "lora_alpha": self.alpha, "target_modules": list(self.targets)}
+        return {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base_model, **lora}
+
+    def inject(self, model: nn.Module, dropout: float) -> None:
+        """Add the adapter's layers to a model on the meta device, and freeze the rest."""
+        peft = require("peft", "LoRA")
+        settings = peft.LoraConfig(
+            r=self.r, lora_alpha=self.alpha, lora_dropout=dropout, target_modules=list(self.targets)
+        )
+        with torch.device("meta"):
+            peft.inject_adapter_in_model(settings, model)
+
+    def merge(self, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return weight.float() + self.alpha / self.r * (b.float() @ a.float())
+
+
+def settle_adapter(
+    r: int | None, alpha: float | None, targets: list[str] | None, stored: Adapter | None
+) -> Adapter | None:
+    """The adapter that a run trains. By default it continues the preloaded model's."""
+    if unknown := sorted(set(targets or ()) - set(_PROJECTIONS)):
+        raise UserError(f"lora_targets has {', '.join(unknown)}. Choose from {', '.join(_PROJECTIONS)}.")
+    if r == 0 or (r is None and stored is None):
+        if alpha or targets:
+            raise UserError(
+                "lora_alpha and lora_targets have no effect without an adapter. Add --lora_r=8, or drop them."
+            )
+        return None
+    base = stored or Adapter(r or 0, 2.0 * (r or 0), tuple(sorted(_PROJECTIONS)))
+    wanted = Adapter(r or base.r, alpha or base.alpha, tuple(sorted(set(targets))) if targets else base.targets)
+    if stored and wanted != stored:
+        raise UserError(
+            f"The preloaded model has an adapter with lora_r={stored.r}, lora_alpha={stored.alpha:g} and lora_targets="
+            f"{','.join(stored.targets)}. Leave those settings out to continue it, or merge it first with export.py."
+        )
+    return wanted
+
+
+def stored_name(name: str) -> str:
+    """A live parameter's name without what peft put into it."""
+    return name.replace(".base_layer.", ".").replace(".default.", ".")
+
+
+def is_adapter_weight(name: str) -> bool:
+    return ".lora_" in name
