@@ -10,6 +10,7 @@ import ast
 import difflib
 import inspect
 import math
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -33,13 +34,22 @@ Share = Annotated[float, _Rule("from 0 to below 1", lambda value: 0 <= value < 1
 Template = Annotated[str, _Rule("that isn't empty", bool)]  # {name} becomes that setting's value
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-_TYPE_NAMES = {int: "a whole number", float: "a number", bool: "True or False", str: "text", NoneType: "None"}
+_MARKS = " '\"[]{}"  # so that a list or mapping may also be typed as in JSON
+_TYPE_NAMES: dict[Any, str] = {
+    list[str]: "a list such as a,b",
+    dict[str, str]: "a mapping such as a=b,c=d",
+    int: "a whole number",
+    float: "a number",
+    bool: "True or False",
+    str: "text",
+    NoneType: "None",
+}
 
 
 class Config(dict[str, Any]):
-    """Every setting's final value, also as an attribute. `given` names those that the user set."""
+    """Every setting's final value, also as an attribute. `given` names those that the user set, in order."""
 
-    given: frozenset[str] = frozenset()
+    given: tuple[str, ...] = ()
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
@@ -54,8 +64,13 @@ class _Setting(NamedTuple):
 
 
 @exit_on_user_error()
-def configure(namespace: dict[str, Any], also: Mapping[str, Any] | None = None) -> Config:
-    """Apply the command line to `namespace`. `also` gives the types of further names that have no default."""
+def configure(
+    namespace: dict[str, Any], also: Mapping[str, Any] | None = None, adjust: Callable[[Config], None] | None = None
+) -> Config:
+    """Apply the command line to `namespace`.
+
+    `also` gives the types of further names that have no default, and `adjust` may then act on them.
+    """
     declared = dict(_declared_settings(namespace))
     undeclared = {name: _Setting(kind) for name, kind in (also or {}).items() if name not in declared}
     settings = declared | undeclared
@@ -73,7 +88,7 @@ def configure(namespace: dict[str, Any], also: Mapping[str, Any] | None = None) 
             config[name] = _convert(value, settings[name].kind, from_flag)
         except ValueError:
             raise UserError(f"{origin}: {name} must be {_describe(settings[name].kind)}, not {value!r}.") from None
-        config.given |= {name}
+        config.given = (*(other for other in config.given if other != name), name)
 
     files, flags = _split_arguments(sys.argv[1:], settings)
     for file in files:
@@ -81,6 +96,8 @@ def configure(namespace: dict[str, Any], also: Mapping[str, Any] | None = None) 
             assign(name, value, origin, from_flag=False)
     for name, text in flags:
         assign(name, text, f"--{name}", from_flag=True)
+    if adjust:
+        adjust(config)
     for name, setting in declared.items():
         if Template in _options(setting.kind) and config[name] is not None:
             config[name] = _expand(name, config)
@@ -115,7 +132,9 @@ def _split_arguments(arguments: list[str], settings: Mapping[str, _Setting]) -> 
         name = name.replace("-", "_")
         if not equals and name in settings:
             following = arguments[0] if arguments else "--"
-            if bool in _options(settings[name].kind) and following.lower() not in (*_BOOLEANS, "auto"):
+            options = _options(settings[name].kind)
+            is_value = following.lower() in (*_BOOLEANS, "auto") or (str in options and not following.startswith("--"))
+            if bool in options and not is_value:
                 text = "True"
             elif following.startswith("--"):
                 raise UserError(f"{argument} has no value. Write --{name}=VALUE.")
@@ -177,8 +196,15 @@ def _convert_plain(value: Any, kind: Any, from_flag: bool) -> Any:
     if kind is str and isinstance(value, str | Path):
         return str(value)
     if kind == list[str] and isinstance(value, str | list | tuple):
-        items = [item.strip(" '\"") for item in value.split(",")] if isinstance(value, str) else list(value)
+        items = [item.strip(_MARKS) for item in value.split(",")] if isinstance(value, str) else list(value)
         return [_convert_plain(item, str, from_flag) for item in items if item != ""]
+    if kind == dict[str, str] and isinstance(value, str | dict):
+        entries = (
+            [re.split("[:=]", entry, maxsplit=1) for entry in re.split("[,;]", value)]
+            if isinstance(value, str)
+            else value.items()
+        )
+        return {str(key).strip(_MARKS): str(item).strip(_MARKS) for key, item in entries}
     if kind is bool and (from_flag or isinstance(value, bool)):
         return _BOOLEANS[str(value).lower()]
     if kind in (int, float) and (from_flag or not isinstance(value, bool | str)):
@@ -196,7 +222,7 @@ def _describe(kind: Any) -> str:
             return "one of " + ", ".join(map(str, get_args(option)))
         if get_origin(option) is Annotated:
             return f"{one(get_args(option)[0])} {get_args(option)[1].wording}"
-        return _TYPE_NAMES.get(option, "a list of names, such as a,b")
+        return _TYPE_NAMES[option]
 
     return ", or ".join(map(one, _options(kind)))
 

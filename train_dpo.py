@@ -14,8 +14,8 @@ from configurator import Count, NonNegative, Positive, Share, Template, Whole, c
 from model import GPT
 from utils.data.batch import Batch
 from utils.errors import UserError, exit_on_user_error
+from utils.gpt_other_names import OTHER_NAMES, apply_other_names
 from utils.gpt_task import Inputs, open_inputs
-from utils.nn.architecture import SHAPE_NAMES
 from utils.preference.losses import REFERENCE_FREE, LossType, check_loss_settings, log_probabilities, preference_loss
 from utils.preference.metrics import reward_metrics
 from utils.preference.reference import NoReference, Reference, load_reference, mean_losses
@@ -31,6 +31,8 @@ preload_checkpoint: str | None = None  # the run, model folder, .pt file or hub 
 batch_size: Count = 16  # rows for each rank and micro-step: two for each pair
 gradient_accumulation_steps: Count = 1  # micro-steps in a step
 shuffle_data: bool = True  # a new order of pairs each epoch
+weights_multiplier: str | None = None  # draw data sets more or less often: "a:2;b:0.5"
+filtered_indices_path: str | None = None  # train only on the rows in this file: {"train": [row, ...]}
 seed: Whole = 1337  # of the data order
 # row layout
 block_size: Count | None = None  # positions in a row; None: the model's
@@ -68,7 +70,7 @@ beta2: Share = 0.95  # and of the mean squared gradient
 weight_decay: NonNegative = 0.0  # not on norms and biases
 grad_clip: NonNegative = 1.0  # the largest gradient norm; 0: no limit
 
-config = configure(globals(), also=SHAPE_NAMES)
+config = configure(globals(), also=OTHER_NAMES, adjust=apply_other_names)
 
 
 def _objective(
@@ -126,7 +128,7 @@ def _reference(run: Run, ranks: Ranks, inputs: Inputs) -> Reference | NoReferenc
         return NoReference()
     depends_on = inputs.start | {"data": inputs.data.fingerprint}
     folder, rows = Path(cache_dir or inputs.data.path), eval_loss_batch_size or batch_size
-    return load_reference(run, ranks, inputs.pairs, depends_on, folder, model_cache_loss_name, rows)
+    return load_reference(run, ranks, inputs.splits, depends_on, folder, model_cache_loss_name, rows)
 
 
 def _check_settings() -> None:

@@ -12,8 +12,8 @@ from configurator import Count, NonNegative, Positive, Share, Template, Whole, c
 from model import GPT
 from utils.data.batch import Batch
 from utils.errors import exit_on_user_error
+from utils.gpt_other_names import OTHER_NAMES, apply_other_names
 from utils.gpt_task import open_inputs
-from utils.nn.architecture import SHAPE_NAMES
 from utils.train.interfaces import Mean
 from utils.train.ranks import join_ranks
 from utils.train.run import start_run
@@ -26,6 +26,8 @@ preload_checkpoint: str | None = None  # a run, model folder, .pt file or hub id
 batch_size: Count = 16  # rows for each rank and micro-step
 gradient_accumulation_steps: Count = 1  # micro-steps in a step
 shuffle_data: bool = True  # a new order each epoch
+weights_multiplier: str | None = None  # draw data sets more or less often: "a:2;b:0.5"
+filtered_indices_path: str | None = None  # train only on the rows in this file: {"train": [row, ...]}
 seed: Whole = 1337  # of the weights, the data order and dropout
 # row layout
 block_size: Count | None = None  # positions in a row; None: the preloaded model's, or 512
@@ -73,7 +75,7 @@ beta2: Share = 0.95  # and of the mean squared gradient
 weight_decay: NonNegative = 0.1  # not on norms and biases
 grad_clip: NonNegative = 1.0  # the largest gradient norm; 0: no limit
 
-config = configure(globals(), also=SHAPE_NAMES)
+config = configure(globals(), also=OTHER_NAMES, adjust=apply_other_names)
 
 
 def _objective(summed: Tensor, batch: Batch, stream_weights: list[float]) -> tuple[Mean, dict[str, Mean]]:

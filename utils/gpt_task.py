@@ -4,21 +4,24 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
 from configurator import Config
 from utils.data.coding import Coding
 from utils.data.dummy import dummy_data
-from utils.data.examples import Rows, Windows
+from utils.data.examples import Examples, Rows, Windows
 from utils.data.folder import Data, hash_shards, is_data_folder, open_data
 from utils.data.layout import Layout
+from utils.data.selection import describe_filter, parse_weights, read_filter, select
 from utils.data.staging import stage_share
 from utils.errors import UserError
+from utils.files import fingerprint
+from utils.gpt_other_names import OTHER_NAMES, check_other_names, refuse_unadopted
 from utils.hub import is_hub_id
-from utils.nn.architecture import SHAPE_NAMES, GPTConfig, settle_architecture
-from utils.nn.lora import settle_adapter
+from utils.nn.architecture import GPTConfig, settle_architecture
+from utils.nn.lora import Adapter, settle_adapter
 from utils.nn.model_folder import copy_to_node, write_model
 from utils.nn.start import choose_trained, new_parameters, starting_weight
 from utils.nn.stored_model import StoredModel, find_model, hash_weights, open_model
@@ -26,8 +29,12 @@ from utils.train.interfaces import Task
 from utils.train.ranks import Ranks
 
 _DUMMY_STEPS_PER_EPOCH = 4
-_NOT_IN_IDENTITY = frozenset(
-    {"data_dir", "preload_checkpoint", "cache_dir", "model_cache_loss_name", "eval_loss_batch_size", *SHAPE_NAMES}
+# A resumed run compares what these lead to, not how they were written.
+_NOT_COMPARED = frozenset(
+    (
+        *("data_dir", "preload_checkpoint", "filtered_indices_path", "lora_r", "lora_alpha", "lora_targets"),
+        *("cache_dir", "model_cache_loss_name", "eval_loss_batch_size", *OTHER_NAMES),
+    )
 )
 
 
@@ -36,62 +43,27 @@ class Inputs:
     task: Task
     layout: Layout  # of this run's batches
     data: Data
-    pairs: dict[str, Rows]  # for DPO: every split, whole even where the training data is staged
+    splits: dict[str, Rows | Windows]  # whole, even where the training rows are staged or filtered
     start: dict[str, Any]  # all that decides the starting model's outputs
 
 
 def open_inputs(config: Config, ranks: Ranks, build: Callable[[GPTConfig], Any], paired: bool) -> Inputs:
     """`build` makes the model, which this floor may not import."""
-    # Settings that state the shapes can stand in for files that only a real run needs.
-    is_sized = config.dry_run and "n_layer" in config.given and "text_codebook_size" in config.given
-    origin, weights, stored = _open_model(
-        config.preload_checkpoint, config.local_cache_dir, ranks, is_sized, config.dry_run
-    )
-    if paired and not stored and not is_sized:
-        raise UserError(
-            "DPO needs a model to start from. Make one with: python train_pretrain.py config/pretrain_base.py, "
-            "and give its out_dir as --preload_checkpoint."
-        )
-    can_do_without = (config.dry_run or config.dummy_data) and "text_codebook_size" in config.given
-    data = _open_data(Path(config.data_dir), ranks, can_do_without or (config.dummy_data and stored is not None))
-    codec = data.coding.codec if data else None
-    architecture = settle_architecture(
-        config,
-        config.given,
-        data.streams if data else None,
-        codec.frame_rate if codec else None,
-        stored.config if stored else None,
-        config.preload_strict,
-    )
-    if paired:
-        architecture = replace(architecture, dropout=0.0)
+    origin, weights, stored = _open_preloaded(config, ranks, required=paired)
+    data = _open_data(config, ranks, paired, has_model=stored is not None)
+    streams, frame_rate = (data.streams, data.frame_rate) if data else (None, None)
+    preloaded = stored.config if stored else None
+    architecture = settle_architecture(config, config.given, streams, frame_rate, preloaded, config.preload_strict)
+    check_other_names(config, architecture, data, ranks.say)
     if data and stored and config.preload_strict:
         _require_same_coding(data, stored)
-    # DPO scores the continuation alone: a prompt's loss is the same on both sides.
-    layout = replace(architecture, use_text_loss=False) if paired else architecture
-    if data is None or config.dummy_data:
-        n_rows = _DUMMY_STEPS_PER_EPOCH * config.batch_size * config.gradient_accumulation_steps * ranks.size
-        coding = data.coding if data else Coding()
-        data = replace(dummy_data(layout, n_rows, paired, Path(config.out_dir)), coding=coding)
-    elif paired and data.kind != "pairs":
-        raise UserError(f"{data.path} holds no preference pairs. Prepare a file of pairs with prepare_memmap.py.")
-    elif not paired and data.kind == "pairs":
-        ranks.say(f"note: {data.path} holds pairs, so this run trains on their chosen sides")
+    layout = architecture
+    if paired:  # DPO has no dropout, and scores the continuation alone: a prompt's loss is the same on both sides
+        architecture = replace(architecture, dropout=0.0)
+        layout = replace(architecture, use_text_loss=False)
 
-    is_staged = bool(config.local_data_shard_dir) and not (config.dry_run or config.dummy_data)
-    local = _stage(data, Path(config.local_data_shard_dir), config.allow_data_shard_reuse, ranks) if is_staged else data
-    train = _examples(local, "val" if config.debug_val_only else "train", layout, paired, config.seed)
-    if max(ranks.gather(len(train))) == 0:
-        raise UserError(f"{data.path} has no {train.split.name} rows to train on. Check val_fraction.")
-    if share_cut := train.share_cut():
-        ranks.say(f"{share_cut:.1%} of training rows are cut to fit block_size={layout.block_size}")
-
-    adapter = settle_adapter(config.lora_r, config.lora_alpha, config.lora_targets, stored.adapter if stored else None)
-    if adapter and not stored:
-        raise UserError("LoRA adapts a trained model. Give one as --preload_checkpoint, or leave lora_r out.")
-    if config.lora_dropout and not adapter:
-        raise UserError("lora_dropout has no effect without an adapter. Add --lora_r=8, or leave it out.")
-    start = {"weights": weights, "architecture": architecture.essentials()}
+    start: dict[str, Any] = {"weights": weights, "architecture": architecture.essentials()}
+    adapter = _settle_adapter(config, stored)
     if stored and stored.adapter:
         start["adapter_scale"] = stored.adapter.alpha / stored.adapter.r
         stored = stored if adapter else stored.merged()
@@ -102,7 +74,19 @@ def open_inputs(config: Config, ranks: Ranks, build: Callable[[GPTConfig], Any],
     new = new_parameters(model, stored, config.preload_strict, ranks.say)
     choose_trained(model, new, config.freeze or [], set() if "text" in layout.scored_streams else {"heads.text.weight"})
 
-    base_model = stored.base_model or config.preload_checkpoint if stored else None
+    if data is None or config.dummy_data:
+        n_rows = _DUMMY_STEPS_PER_EPOCH * config.batch_size * config.gradient_accumulation_steps * ranks.size
+        data = replace(
+            dummy_data(layout, n_rows, paired, Path(config.out_dir)), coding=data.coding if data else Coding()
+        )
+        config = Config(config | dict.fromkeys(("weights_multiplier", "filtered_indices_path", "local_data_shard_dir")))
+    is_staged = bool(config.local_data_shard_dir) and not config.dry_run
+    local = _stage(data, Path(config.local_data_shard_dir), config.allow_data_shard_reuse, ranks) if is_staged else data
+    train, filter_fingerprint = _training_examples(config, ranks, data, local, layout, paired)
+    val = _examples(local, "val", layout, paired)
+    by_dataset = {f"val/{name}": val.split.index["dataset"] == i for i, name in enumerate(data.datasets)}
+
+    base_model = (stored.base_model or config.preload_checkpoint) if stored else None
     task = Task(
         model=model,
         blocks=list(model.layers),
@@ -113,48 +97,64 @@ def open_inputs(config: Config, ranks: Ranks, build: Callable[[GPTConfig], Any],
         flops=model.flops,
         activation_bytes=model.activation_bytes,
         train=train,
-        val=_examples(local, "val", layout, paired, seed=None),
+        val={"val": val, **{name: val.only(rows) for name, rows in by_dataset.items() if len(by_dataset) > 1}},
         examples_per_batch=config.batch_size // (2 if paired else 1),
         identity={
             "the trainer": "train_dpo.py" if paired else "train_pretrain.py",
             "the data in data_dir": data.fingerprint,
+            "the rows in filtered_indices_path": filter_fingerprint,
             "the weights in preload_checkpoint": weights,
+            "the adapter (lora_r, lora_alpha, lora_targets)": adapter and [adapter.r, adapter.alpha, *adapter.targets],
             **asdict(architecture),
         },
-        covered_settings=_NOT_IN_IDENTITY,
+        covered_settings=_NOT_COMPARED,
         preloaded_from=origin,
         is_staged=is_staged and not config.debug_val_only,
     )
-    pairs = {split: _rows(data, split, layout, "pairs", None) for split in data.splits} if paired else {}
-    return Inputs(task, layout, data, pairs, start | ({"seed": config.seed} if new else {}))
+    splits = {split: _examples(data, split, layout, paired) for split in data.splits}
+    return Inputs(task, layout, data, splits, start | ({"seed": config.seed} if new else {}))
 
 
-def _open_model(
-    name: str | None, local_dir: str | None, ranks: Ranks, optional: bool, dry_run: bool
-) -> tuple[Path | None, str | None, StoredModel | None]:
-    if name and optional and not Path(name).exists():
-        ranks.say(f"note: there is no model at {name}, so this plan takes the architecture from the settings")
-        name = None
+def _open_preloaded(config: Config, ranks: Ranks, required: bool) -> tuple[Path | None, str | None, StoredModel | None]:
+    """Where it is, the fingerprint of its weights, and the model."""
+    name = config.preload_checkpoint
+    is_sized = {"n_layer", "n_head", "d_head", "text_codebook_size"} <= set(config.given)
+    if config.dry_run and is_sized and not (name and (Path(name).exists() or is_hub_id(name))):
+        if name:
+            ranks.say(f"note: there is no model at {name}, so this plan takes the architecture from the settings")
+        return None, None, None
+    if not name and required:
+        raise UserError(
+            "DPO needs a model to start from. Make one with: python train_pretrain.py config/pretrain_base.py, "
+            "and give its out_dir as --preload_checkpoint."
+        )
     if not name:
         return None, None, None
-    origin = path = ranks.on_main(lambda: find_model(name, "preload_checkpoint"))
-    if is_hub_id(name):  # each node may have a cache of its own
-        origin = path = ranks.on_each_node(lambda: find_model(name, "preload_checkpoint"))
-    weights = None if dry_run else ranks.on_main(lambda: hash_weights(origin))
-    if local_dir and weights:
-        path = ranks.on_each_node(lambda: copy_to_node(origin, Path(local_dir), weights))
+    origin = path = ranks.on_each_node(
+        lambda: find_model(name, "preload_checkpoint")
+    )  # a node may have its own hub cache
+    weights = None if config.dry_run else ranks.on_main(lambda: hash_weights(origin))
+    if config.local_cache_dir and weights:
+        path = ranks.on_each_node(lambda: copy_to_node(origin, Path(config.local_cache_dir), weights))
     return origin, weights, open_model(path)
 
 
-def _open_data(path: Path, ranks: Ranks, optional: bool) -> Data | None:
-    if optional and not is_data_folder(path):
-        ranks.say(f"note: there is no data in {path}, so random rows of full length stand in")
-        return None
-    return open_data(path, ranks.on_main(lambda: hash_shards(path)))
-
-
-def _stage(data: Data, local_dir: Path, reuse: bool, ranks: Ranks) -> Data:
-    return open_data(*ranks.on_each_node(lambda: stage_share(data, local_dir, ranks.node, ranks.n_nodes, reuse)))
+def _open_data(config: Config, ranks: Ranks, paired: bool, has_model: bool) -> Data | None:
+    path = Path(config.data_dir).expanduser()
+    if not is_data_folder(path):
+        refuse_unadopted(path, config, paired)
+        is_sized = "text_codebook_size" in config.given
+        if (config.dry_run and is_sized) or (config.dummy_data and (is_sized or has_model)):
+            ranks.say(f"note: there is no data in {path}, so random rows of full length stand in")
+            return None
+    data = open_data(path, ranks.on_main(lambda: hash_shards(path)))
+    if paired and data.kind != "pairs" and not config.dummy_data:
+        raise UserError(
+            f"{path} holds no preference pairs. Prepare a file of pairs, or adopt shards with --pairs=True."
+        )
+    if not paired and data.kind == "pairs":
+        ranks.say(f"note: {path} holds pairs, so this run trains on their chosen sides")
+    return data
 
 
 def _require_same_coding(data: Data, stored: StoredModel) -> None:
@@ -167,16 +167,43 @@ def _require_same_coding(data: Data, stored: StoredModel) -> None:
             )
 
 
-def _examples(data: Data, split: str, layout: Layout, paired: bool, seed: int | None) -> Rows | Windows:
-    if paired:
-        return _rows(data, split, layout, "pairs", seed=None)  # the reference was scored on each row's start
-    if data.kind == "corpus":
-        assert data.coding.tokenizer
-        return Windows(data.splits[split], layout, data.coding.tokenizer.end_id, seed)
-    return _rows(data, split, layout, "chosen" if data.kind == "pairs" else "rows", seed)
+def _settle_adapter(config: Config, stored: StoredModel | None) -> Adapter | None:
+    adapter = settle_adapter(config.lora_r, config.lora_alpha, config.lora_targets, stored.adapter if stored else None)
+    if adapter and not stored and not config.dry_run:
+        raise UserError("LoRA adapts a trained model. Give one as --preload_checkpoint, or leave lora_r out.")
+    if config.lora_dropout and not adapter:
+        raise UserError("lora_dropout has no effect without an adapter. Add --lora_r=8, or leave it out.")
+    return adapter
 
 
-def _rows(data: Data, split: str, layout: Layout, take: Literal["rows", "pairs", "chosen"], seed: int | None) -> Rows:
+def _stage(data: Data, local_dir: Path, reuse: bool, ranks: Ranks) -> Data:
+    return open_data(*ranks.on_each_node(lambda: stage_share(data, local_dir, ranks.node, ranks.n_nodes, reuse)))
+
+
+def _training_examples(
+    config: Config, ranks: Ranks, data: Data, local: Data, layout: Layout, paired: bool
+) -> tuple[Examples, str | None]:
+    """Those of this node, and the fingerprint of the filter."""
+    is_kept = None
+    if config.filtered_indices_path:
+        if config.debug_val_only:
+            raise UserError("filtered_indices_path lists training rows, which debug_val_only doesn't read. Drop one.")
+        is_kept = read_filter(Path(config.filtered_indices_path), data)
+        ranks.say(describe_filter(is_kept, data))
+    every = _examples(local, "val" if config.debug_val_only else "train", layout, paired, config.seed)
+    train = select(every, is_kept, parse_weights(config.weights_multiplier, list(data.datasets)), config.seed)
+    if max(ranks.gather(len(train))) == 0:
+        raise UserError(f"No {every.split.name} rows of {data.path} are left to train on. Check weights_multiplier.")
+    if share_cut := every.share_cut():
+        ranks.say(f"{share_cut:.1%} of training rows are cut to fit block_size={layout.block_size}")
+    return train, None if is_kept is None else fingerprint(is_kept.tobytes().hex())
+
+
+def _examples(data: Data, split: str, layout: Layout, paired: bool, seed: int | None = None) -> Rows | Windows:
     tokenizer = data.coding.tokenizer
     end_id, bos_id = (tokenizer.end_id, tokenizer.bos_id) if tokenizer else (0, None)
-    return Rows(data.splits[split], layout, take, end_id, bos_id, seed)
+    if data.kind == "corpus":
+        return Windows(data.splits[split], layout, end_id, seed)
+    if paired:  # no seed: the reference was scored on each row's start
+        return Rows(data.splits[split], layout, end_id, bos_id, None, "pairs")
+    return Rows(data.splits[split], layout, end_id, bos_id, seed, "chosen" if data.kind == "pairs" else "rows")

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from tests.helpers import read_jsonl
-from utils.audio.codec import load_codec
 from utils.audio.mel_codec import MelCodec
-from utils.audio.recordings import read_recording
+from utils.audio.recordings import Clip, read_recording
+from utils.audio.storage import load_codec
 from utils.data.folder import open_data
 
 PITCHES = range(300, 1500, 100)
@@ -45,4 +45,4 @@ def test_only_real_codes_are_decoded(codec):
 def test_a_clip_encoded_alone_by_the_models_codec_gives_its_stored_codes(audio):
     codec, split = load_codec(audio / "run" / "model"), open_data(audio / "clips", "").splits["train"]
     for i, meta in enumerate(read_jsonl(audio / "clips" / "metas_tr.jsonl")):
-        assert np.array_equal(codec.encode(read_recording(audio / meta["file_name"], 8000)), split[i].frames)
+        assert np.array_equal(codec.encode(read_recording(Clip(audio / meta["file_name"]), 8000)), split[i].frames)

@@ -8,21 +8,13 @@ import soundfile
 import tokenizers
 from tokenizers import models, pre_tokenizers, processors, trainers
 
+from tests.data.reading import prepare, prepare_rows
 from tests.helpers import read_jsonl, refused, run, snapshot, tone, write_jsonl
-from utils.data import text_file
-from utils.data.folder import hash_shards, open_data
-from utils.data.records import split_implicit_prompt
+from utils.data.folder import hash_shards
+from utils.data.prepare import text_file
+from utils.data.prepare.layouts import split_implicit_prompt
 
 PAIR = {"prompt": "Say it:", "chosen": " yes", "rejected": " no"}
-
-
-def prepare(source, out_dir, **settings):
-    run("prepare_memmap.py", input=source, out_dir=out_dir, **settings)
-    return open_data(out_dir, hash_shards(out_dir))
-
-
-def prepare_pairs(tmp_path, rows, name="out", **settings):
-    return prepare(write_jsonl(tmp_path / f"{name}.jsonl", rows), tmp_path / name, **{"val_fraction": 0} | settings)
 
 
 def prompts_and_replies(data, split="train"):
@@ -62,7 +54,7 @@ def test_a_text_read_in_pieces_gives_the_ids_of_the_whole(text, tmp_path, monkey
 
 
 def test_row_2i_is_rejected_and_rows_keep_their_order(tmp_path):
-    data = prepare_pairs(tmp_path, [PAIR, PAIR | {"prompt": "b", "rating": "007"}])
+    data = prepare_rows(tmp_path, [PAIR, PAIR | {"prompt": "b", "rating": "007"}])
     no, yes = [*b" no", 256], [*b" yes", 256]
     assert prompts_and_replies(data) == [([*b"Say it:"], no), ([*b"Say it:"], yes), ([98], no), ([98], yes)]
     assert read_jsonl(tmp_path / "out" / "metas_tr.jsonl")[3] == {"dataset": "out", "rating": "007"}
@@ -71,7 +63,7 @@ def test_row_2i_is_rejected_and_rows_keep_their_order(tmp_path):
 @pytest.mark.parametrize("prompt", ["the cat ", "the ca", "<s>the cat"])
 def test_prompt_ids_agree_across_sides_with_one_bos_and_one_end(tmp_path, sentencepiece_file, prompt):
     rows = [{"prompt": prompt, "chosen": "7 dog</s>", "rejected": "$t"}]
-    data = prepare_pairs(tmp_path, rows, tokenizer=sentencepiece_file)
+    data = prepare_rows(tmp_path, rows, tokenizer=sentencepiece_file)
     backend = tokenizers.Tokenizer.from_file(str(sentencepiece_file))
     for (prompt_ids, reply), expected in zip(prompts_and_replies(data), ("$t", "7 dog"), strict=True):
         assert prompt_ids == backend.encode(prompt.removeprefix("<s>")).ids  # as sampling encodes it
@@ -82,8 +74,8 @@ def test_prompt_ids_agree_across_sides_with_one_bos_and_one_end(tmp_path, senten
 def test_an_implicit_prompt_ends_at_the_last_shared_turn_marker(tmp_path):
     prompt = "\n\nHuman: a\n\nAssistant: b\n\nHuman: c\n\nAssistant:"
     replies = {"chosen": " Sure, here.", "rejected": " Sure, no.\n\nAssistant: more"}
-    explicit = prepare_pairs(tmp_path, [{"prompt": prompt, **replies}], "explicit")
-    implicit = prepare_pairs(tmp_path, [{side: prompt + reply for side, reply in replies.items()}], "implicit")
+    explicit = prepare_rows(tmp_path, [{"prompt": prompt, **replies}], "explicit")
+    implicit = prepare_rows(tmp_path, [{side: prompt + reply for side, reply in replies.items()}], "implicit")
     assert implicit.fingerprint == explicit.fingerprint
 
 
@@ -92,7 +84,7 @@ def test_an_implicit_prompt_ends_at_the_last_shared_turn_marker(tmp_path):
     [("a b c", "a b c d", "a b"), ("xa", "ya", ""), ("the cat", "the car", "the"), ("ab", "abc", "")],
 )
 def test_prompt_plus_side_rebuilds_each_text(tmp_path, chosen, rejected, prompt):
-    sides = prompts_and_replies(prepare_pairs(tmp_path, [{"chosen": chosen, "rejected": rejected}]))
+    sides = prompts_and_replies(prepare_rows(tmp_path, [{"chosen": chosen, "rejected": rejected}]))
     assert [bytes(ids + reply[:-1]).decode() for ids, reply in sides] == [rejected, chosen]
     assert bytes(sides[0][0]).decode() == prompt
 
@@ -127,7 +119,7 @@ def test_rows_of_one_conversation_stay_in_one_split(real_data, tmp_path):
     ("content", "message"),
     [
         (b'{"prompt": "a", "chosen": "b"', "line 2: not valid JSON"),
-        (b'{"prompt": "a", "chosen": "b"}', "line 2 has no 'rejected'"),
+        (b'{"prompt": "a", "chosen": "b"}', "line 2: it has no 'rejected'"),
         (b'{"prompt": "a", "chosen": null, "rejected": "b"}', "line 2: 'chosen' must be"),
         (b'{"prompt": "\\ud800", "chosen": "a", "rejected": "b"}', "surrogate"),
         (b'{"prompt": "caf\xe9", "chosen": "a", "rejected": "b"}', "--encoding"),
@@ -137,7 +129,7 @@ def test_rows_of_one_conversation_stay_in_one_split(real_data, tmp_path):
     ],
 )
 def test_a_bad_row_is_named_and_earlier_output_stays(tmp_path, content, message):
-    prepare_pairs(tmp_path, [PAIR])
+    prepare_rows(tmp_path, [PAIR])
     before = snapshot(tmp_path / "out")
     (tmp_path / "bad.jsonl").write_bytes(json.dumps(PAIR).encode() + b"\n" + content + b"\n")
     assert message in refused("prepare_memmap.py", input=tmp_path / "bad.jsonl", out_dir=tmp_path / "out")
@@ -146,7 +138,7 @@ def test_a_bad_row_is_named_and_earlier_output_stays(tmp_path, content, message)
 
 def test_a_character_that_the_tokenizer_lacks_stops_the_job_and_earlier_output_stays(text, tmp_path):
     prepare(text / "corpus.txt", tmp_path / "chars", tokenizer="char")
-    prepare_pairs(tmp_path, [PAIR])
+    prepare_rows(tmp_path, [PAIR])
     before = snapshot(tmp_path / "out")
     message = refused(
         "prepare_memmap.py", input=tmp_path / "out.jsonl", out_dir=tmp_path / "out", like=tmp_path / "chars"
@@ -158,8 +150,8 @@ def test_a_character_that_the_tokenizer_lacks_stops_the_job_and_earlier_output_s
 def test_files_that_we_did_not_write_are_never_replaced(tmp_path):
     (tmp_path / "out").mkdir()
     (tmp_path / "out" / "notes.txt").write_text("mine")
-    prepare_pairs(tmp_path, [PAIR])
-    assert len(prepare_pairs(tmp_path, [PAIR] * 3).splits["train"]) == 6
+    prepare_rows(tmp_path, [PAIR])
+    assert len(prepare_rows(tmp_path, [PAIR] * 3).splits["train"]) == 6
     assert (tmp_path / "out" / "notes.txt").read_text() == "mine"
     (tmp_path / "out" / "manifest.json").unlink()
     assert "would be replaced" in refused("prepare_memmap.py", input=tmp_path / "out.jsonl", out_dir=tmp_path / "out")

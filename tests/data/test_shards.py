@@ -10,15 +10,20 @@ from tests.helpers import refused, run
 from utils.data import folder
 from utils.data.examples import Rows, Windows
 from utils.data.layout import Layout
-from utils.data.shards import INDEX, Split, SplitWriter, id_dtype
+from utils.data.shards import INDEX, Split, SplitWriter, file_names, id_dtype
 from utils.errors import UserError
 
 
 def write_and_open(path, documents, dtype="<u2", loss_start=0):
     with SplitWriter(path, "train", dtype, dtype) as writer:
         for document in documents:
-            writer.add([np.array(document)], {}, loss_start=loss_start)
-    return Split.open(path, "train", 1, dtype, dtype)
+            writer.extend(np.array(document))
+            writer.end_row({}, (), [(loss_start, len(document))])
+    return open_split(path, dtype)
+
+
+def open_split(path, dtype="<u2"):
+    return Split.open("train", {part: path / name for part, name in file_names("train").items()}, 1, dtype, dtype)
 
 
 def test_ids_are_never_wrapped(tmp_path):
@@ -48,13 +53,13 @@ def test_a_long_recording_gives_seeded_windows_in_pretraining_and_its_start_othe
     layout = Layout(text_codebook_size=9, semantic_n_codebooks=1, semantic_codebook_size=99, block_size=8, t_audio=8)
 
     def first_code(seed, epoch):
-        return Rows(split, layout, "rows", 0, None, seed).batch([0], epoch).targets["semantic_0"][1, 0].item()
+        return Rows(split, layout, 0, None, seed).batch([0], epoch).targets["semantic_0"][1, 0].item()
 
     assert {first_code(None, epoch) for epoch in range(5)} == {0}
     assert len({first_code(1, epoch) for epoch in range(5)}) > 2
     assert first_code(1, 3) == first_code(1, 3)
-    rows = Rows(split, layout, "rows", 0, None, 1)
-    assert (rows.share_cut(), rows.largest(1)) == (0.5, [0])
+    rows = Rows(split, layout, 0, None, 1)
+    assert (rows.share_cut(), rows.largest_batch(1).numbers) == (0.5, [0])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -68,9 +73,9 @@ def test_private_memory_stays_flat_through_a_1_gb_shard(tmp_path):
     index = np.zeros(n_rows, INDEX)
     index["start"], index["length"], index["n_spans"] = np.arange(n_rows) * length, length, 1
     index.tofile(tmp_path / "index_tr.bin")
-    np.array([0, length]).tofile(tmp_path / "spans_tr.bin")
+    np.array([0, length]).tofile(tmp_path / "index_tr_spans.bin")
     before = private_mb()
-    split = Split.open(tmp_path, "train", 1, "<u2", "<u2")
+    split = open_split(tmp_path)
     windows = Windows(split, Layout(text_codebook_size=9, block_size=2048), 0, seed=None)
     assert sum(windows.batch([i]).n_targets for i in range(0, len(windows), 64)) == n_rows * 2048
     assert split.frames.max() == 1  # touches every page
@@ -79,8 +84,8 @@ def test_private_memory_stays_flat_through_a_1_gb_shard(tmp_path):
 
 def test_shards_are_hashed_again_only_when_size_or_time_changes(text, tmp_path, monkeypatch):
     copy = shutil.copytree(text / "pairs", tmp_path / "pairs")
-    hashed, hash_file = [], folder.hash_file
-    monkeypatch.setattr(folder, "hash_file", lambda path: hashed.append(path.name) or hash_file(path))
+    hashed, checksum = [], folder.checksum
+    monkeypatch.setattr(folder, "checksum", lambda path: hashed.append(path.name) or checksum(path))
     first = folder.hash_shards(copy)
     os.utime(copy / "data_tr.bin", (1, 1))
     assert folder.hash_shards(copy) == folder.hash_shards(copy) == first

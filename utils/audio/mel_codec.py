@@ -14,16 +14,13 @@ import numpy as np
 import safetensors.torch
 import torch
 import torch.nn.functional as F
-from safetensors import SafetensorError
 from torch import Tensor
 
-from utils.errors import UserError
+from utils.audio.codec import require_real_codes, streams_of
+from utils.audio.kmeans import kmeans, nearest, sample_frames
 from utils.files import fingerprint
 
 _FRAME_RATE = 25
-_MAX_FIT_FRAMES = 60_000
-_MAX_FIT_FRAMES_PER_CLIP = 1_000  # so that a few long recordings don't make up the whole sample
-_KMEANS_ROUNDS = 15
 _GRIFFIN_LIM_ROUNDS = 48
 _SYNTHESIS_STEPS = 4  # Griffin-Lim needs more overlap than the stored frames have
 
@@ -83,12 +80,7 @@ class MelCodec:
         self.sample_rate = frames.sample_rate
         self.frame_rate = frames.sample_rate / frames.hop
         n_streams, size, _ = codebooks.shape
-        self.streams = {
-            "semantic_n_codebooks": 1,
-            "semantic_codebook_size": size,
-            "coarse_n_codebooks": n_streams - 1,
-            "coarse_codebook_size": size,
-        }
+        self.streams = streams_of(size, n_streams - 1, size)
         self.fingerprint = fingerprint([asdict(frames), hashlib.sha256(codebooks.numpy().tobytes()).hexdigest()])
 
     @classmethod
@@ -97,33 +89,23 @@ class MelCodec:
         hop = round(sample_rate / _FRAME_RATE)
         frames = _MelFrames(sample_rate, hop, window=2 * hop, n_mels=40 if sample_rate < 16_000 else 80, floor=2e-4)
         generator = torch.Generator().manual_seed(seed)
-        sample, n_frames = [], 0
-        for wave in waves:
-            clip = frames.analyse(wave)
-            sample.append(clip[torch.randperm(len(clip), generator=generator)[:_MAX_FIT_FRAMES_PER_CLIP]])
-            n_frames += len(sample[-1])
-            if n_frames >= _MAX_FIT_FRAMES:
-                break
-        residual, codebooks = torch.cat(sample), []
+        residual, codebooks = sample_frames(map(frames.analyse, waves), generator), []
         for _ in range(n_streams):
-            codebooks.append(_kmeans(residual, size, generator))
-            residual = residual - codebooks[-1][_nearest(residual, codebooks[-1])]
+            codebooks.append(kmeans(residual, size, generator))
+            residual = residual - codebooks[-1][nearest(residual, codebooks[-1])]
         return cls(frames, torch.stack(codebooks))
 
     def encode(self, wave: np.ndarray) -> np.ndarray:
         residual, codes = self._frames.analyse(wave), []
         for codebook in self._codebooks:
-            codes.append(_nearest(residual, codebook))
+            codes.append(nearest(residual, codebook))
             residual = residual - codebook[codes[-1]]
         return torch.stack(codes, dim=1).numpy()
 
     def decode(self, codes: np.ndarray) -> np.ndarray:
-        """Later streams only refine earlier ones, so `codes` may hold just the first few."""
+        require_real_codes(codes, self._codebooks.shape[1])
         if len(codes) == 0:
             return np.zeros(0, np.float32)
-        size = self._codebooks.shape[1]
-        if codes.min() < 0 or codes.max() >= size:
-            raise ValueError(f"codes must lie in [0, {size}): remove end tokens and filler first")
         ids = torch.from_numpy(codes.astype(np.int64))
         return self._frames.synthesise(self._codebooks[torch.arange(ids.shape[1]), ids].sum(dim=1))
 
@@ -133,26 +115,5 @@ class MelCodec:
 
     @classmethod
     def load(cls, folder: Path, settings: dict[str, Any]) -> "MelCodec":
-        try:
-            codebooks = safetensors.torch.load((folder / "codec.safetensors").read_bytes())["codebooks"]
-            return cls(_MelFrames(**settings["frames"]), codebooks)
-        except (SafetensorError, KeyError, TypeError) as error:
-            raise UserError(f"The codec in {folder} is damaged ({error}). Restore its two files.") from None
-
-
-def _nearest(points: Tensor, centres: Tensor) -> Tensor:
-    half_norms = centres.square().sum(dim=1) / 2
-    return torch.cat([torch.addmm(half_norms, part, centres.T, alpha=-1).min(dim=1)[1] for part in points.split(2048)])
-
-
-def _kmeans(points: Tensor, size: int, generator: torch.Generator) -> Tensor:
-    centres = points.new_zeros(size, points.shape[1])
-    unused = torch.ones(size, dtype=torch.bool)
-    for _ in range(_KMEANS_ROUNDS):
-        centres[unused] = points[torch.randint(len(points), (int(unused.sum()),), generator=generator)]
-        owner = _nearest(points, centres)
-        counts = torch.bincount(owner, minlength=size)
-        unused = counts == 0
-        means = torch.zeros_like(centres).index_add_(0, owner, points) / counts[:, None]
-        centres = torch.where(unused[:, None], centres, means)
-    return centres
+        codebooks = safetensors.torch.load((folder / "codec.safetensors").read_bytes())["codebooks"]
+        return cls(_MelFrames(**settings["frames"]), codebooks)

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from utils.audio.codec import Codec, load_codec, save_codec
+from utils.audio.codec import Codec
+from utils.audio.storage import load_codec, save_codec
 from utils.data.tokenizer import Tokenizer, load_tokenizer
 
 

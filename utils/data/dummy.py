@@ -27,4 +27,12 @@ def dummy_data(layout: Layout, n_rows: int, paired: bool, path: Path) -> Data:
     spans = np.array([[0 if is_audio else 1, length]])
     splits = {name: Split(name, index[:n], frames, prompts, spans) for name, n in (("train", n_rows), ("val", 0))}
     streams = {field.name: getattr(layout, field.name) for field in fields(Streams)}
-    return Data(path, "pairs" if paired else "rows", streams, Coding(), splits, fingerprint(["dummy", n_rows, streams]))
+    return Data(
+        path,
+        "pairs" if paired else "rows",
+        streams,
+        Coding(),
+        splits,
+        fingerprint(["dummy", n_rows, streams]),
+        {"dummy": "default"},
+    )

@@ -1,99 +1,134 @@
-"""What the data order counts: windows of a corpus, single rows, or pairs. Each is made into rows on demand."""
+"""What the data order counts: windows of a corpus, single rows or pairs, or a weighted mixture of data sets."""
 
 import bisect
+import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal, Self
 
 import numpy as np
 
 from utils.data.batch import Batch, pack
 from utils.data.layout import Layout, Row, audio_row, text_row, text_rows
+from utils.data.order import shuffled
 from utils.data.shards import Split
 from utils.errors import UserError
 
+_SCAN = 1 << 16  # examples whose lengths are in memory at once
+
 
 @dataclass(frozen=True)
-class Windows:
-    """A text corpus in windows of `block_size` targets. Each token is a target once in an epoch."""
-
+class Examples(ABC):
     split: Split
     layout: Layout
-    end_id: int
-    seed: int | None  # moves the windows' edges each epoch; None keeps them fixed
 
-    def __len__(self) -> int:
-        return -(-len(self.split.frames) // self.layout.block_size)
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def rows(self, i: int, epoch: int) -> list[Row]: ...
+
+    @abstractmethod
+    def largest(self, n: int) -> list[Row]:
+        """The rows of the `n` longest examples."""
+
+    @property
+    def is_paired(self) -> bool:
+        return False
 
     def batch(self, indices: Iterable[int], epoch: int = 0) -> Batch:
-        size, total = self.layout.block_size, len(self.split.frames)
-        shift = 0 if self.seed is None else int(np.random.default_rng([self.seed, epoch]).integers(min(size, total)))
-        rows: list[Row] = []
-        for i in indices:
-            start, stop = i * size + shift, min((i + 1) * size, total) + shift
-            rows += self._pieces(start, min(stop, total))
-            rows += self._pieces(max(0, start - total), stop - total)  # the last windows wrap around
-        return _checked(pack(rows, self.layout, split=self.split.name), self.layout)
+        return self._pack([row for i in indices for row in self.rows(int(i), epoch)])
 
-    def largest(self, n: int) -> list[int]:
-        return list(range(min(n, len(self))))
+    def largest_batch(self, n: int) -> Batch:
+        return self._pack(self.largest(n))
+
+    def _pack(self, rows: list[Row]) -> Batch:
+        batch, layout = pack(rows, self.layout, self.is_paired, self.split.name), self.layout
+        n_ids = {"text": layout.text_codebook_size} | {name: size + 1 for name, size in layout.audio_streams.items()}
+        for stream, (_, ids, owners) in batch.targets.items():
+            if len(ids) and ids.max() >= n_ids[stream]:  # it would be a NaN loss, or a bare assertion on a GPU
+                raise UserError(
+                    f"{batch.split} row {batch.numbers[owners[ids.argmax()]]} holds the {stream} id {ids.max()}, and "
+                    f"there are only {n_ids[stream]}. The shard is damaged: prepare it again."
+                )
+        return batch
+
+
+@dataclass(frozen=True)
+class Windows(Examples):
+    """A text corpus in windows of `block_size` targets. Each token is a target once in an epoch."""
+
+    end_id: int
+    seed: int | None  # moves the windows' edges each epoch; None keeps them fixed
+    members: np.ndarray | None = None  # the documents to read; None: all
+
+    def __len__(self) -> int:
+        return -(-self._n_tokens // self.layout.block_size)
+
+    def only(self, is_kept: np.ndarray) -> Self:
+        return replace(self, members=np.flatnonzero(is_kept))
+
+    def rows(self, i: int, epoch: int) -> list[Row]:
+        size, total = self.layout.block_size, self._n_tokens
+        shift = 0 if self.seed is None else int(np.random.default_rng([self.seed, epoch]).integers(min(size, total)))
+        start, stop = i * size + shift, min((i + 1) * size, total) + shift
+        # The last windows wrap around.
+        return [*self._pieces(start, min(stop, total)), *self._pieces(max(0, start - total), stop - total)]
+
+    def largest(self, n: int) -> list[Row]:
+        return [row for i in range(min(n, len(self))) for row in self.rows(i, 0)]
 
     def share_cut(self) -> float:
         return 0.0
 
+    @cached_property
+    def _starts(self) -> np.ndarray:
+        if self.members is None:
+            return self.split.index["start"]
+        lengths = self.split.index["length"][self.members]
+        return np.cumsum(lengths) - lengths
+
+    @cached_property
+    def _n_tokens(self) -> int:
+        return len(self.split.frames) if self.members is None else int(self.split.index["length"][self.members].sum())
+
     def _pieces(self, start: int, stop: int) -> Iterator[Row]:
         """A row for each document that has targets in [start, stop)."""
-        starts = self.split.index["start"]
         while start < stop:
-            i = bisect.bisect_right(starts, start) - 1  # searchsorted would copy the column
-            document = self.split[i]
-            first, last = start - starts[i], min(stop - starts[i], len(document.frames))
+            i = bisect.bisect_right(self._starts, start) - 1  # searchsorted would copy the mapped column
+            document, offset = self.split[i if self.members is None else self.members[i]], self._starts[i]
+            first, last = start - offset, min(stop - offset, len(document.frames))
             places = np.arange(max(first, document.spans[0, 0]) - 1, last)
             if len(places) > 1:
                 yield text_row(document, places, self.end_id)
-            start = starts[i] + last
+            start = offset + last
 
 
 @dataclass(frozen=True)
-class Rows:
+class Rows(Examples):
     """Stored rows: singly, as pairs, or the chosen side of each pair."""
 
-    split: Split
-    layout: Layout
-    take: Literal["rows", "pairs", "chosen"]
     end_id: int
     bos_id: int | None
     seed: int | None  # draws a window of a long recording; None keeps its start
+    take: Literal["rows", "pairs", "chosen"] = "rows"
+    members: np.ndarray | None = None  # the rows or pairs to read; None: all
 
     def __len__(self) -> int:
-        return len(self.split) // self._stride
-
-    def batch(self, indices: Iterable[int], epoch: int = 0) -> Batch:
-        rows = [row for i in indices for row in self._rows(int(i), epoch)]
-        return _checked(pack(rows, self.layout, self.take == "pairs", self.split.name), self.layout)
-
-    def largest(self, n: int) -> list[int]:
-        best = np.zeros((0, 2), np.int64)  # size, index
-        for first, lengths, kept in self._lengths():
-            sizes = np.stack([kept.sum(axis=1), first + np.arange(len(lengths))], axis=1)
-            best = np.concatenate([best, sizes])
-            best = best[np.argsort(-best[:, 0], kind="stable")[:n]]
-        return best[:, 1].tolist()
-
-    def share_cut(self) -> float:
-        n_cut = sum(int((kept < lengths).sum()) for _, lengths, kept in self._lengths())
-        return n_cut / max(1, len(self) * len(self._members))
+        return len(self.split) // self._stride if self.members is None else len(self.members)
 
     @property
-    def _stride(self) -> int:
-        return 1 if self.take == "rows" else 2
+    def is_paired(self) -> bool:
+        return self.take == "pairs"
 
-    @property
-    def _members(self) -> list[int]:
-        return {"rows": [0], "pairs": [0, 1], "chosen": [1]}[self.take]
+    def only(self, is_kept: np.ndarray) -> Self:
+        """`is_kept` has an entry for each stored row."""
+        return replace(self, members=np.flatnonzero(is_kept[:: self._stride]))
 
-    def _rows(self, i: int, epoch: int) -> list[Row]:
-        stored = [self.split[i * self._stride + member] for member in self._members]
+    def rows(self, i: int, epoch: int) -> list[Row]:
+        stored = [self.split[row] for row in self._stored_rows(np.array([i]))[0]]
         if not self.layout.audio_streams:
             return text_rows(stored, self.layout.block_size, self.end_id, self.bos_id)
         rows = []
@@ -104,10 +139,31 @@ class Rows:
             rows.append(audio_row(self.layout, row, int(first)))
         return rows
 
-    def _lengths(self) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """In pieces: the first example's index, and (examples, members) positions before and after cutting."""
-        for first, index in self.split.scan():
-            index = index.reshape(-1, self._stride)[:, self._members]
+    def largest(self, n: int) -> list[Row]:
+        best = np.zeros((0, 2), np.int64)  # size, index
+        for indices, _, kept in self._lengths():
+            best = np.concatenate([best, np.stack([kept.sum(axis=1), indices], axis=1)])
+            best = best[np.argsort(-best[:, 0], kind="stable")[:n]]
+        return [row for i in best[:, 1] for row in self.rows(i, 0)]
+
+    def share_cut(self) -> float:
+        n_cut = sum((kept < whole).mean(axis=1).sum() for _, whole, kept in self._lengths())
+        return float(n_cut / max(1, len(self)))
+
+    @property
+    def _stride(self) -> int:
+        return 1 if self.take == "rows" else 2
+
+    def _stored_rows(self, indices: np.ndarray) -> np.ndarray:
+        """(examples, rows in each)."""
+        sides = {"rows": [0], "pairs": [0, 1], "chosen": [1]}[self.take]
+        return (indices if self.members is None else self.members[indices])[:, None] * self._stride + sides
+
+    def _lengths(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """In pieces: examples, and their rows' positions before and after cutting."""
+        for first in range(0, len(self), _SCAN):
+            indices = np.arange(first, min(first + _SCAN, len(self)))
+            index = self.split.index[self._stored_rows(indices)]
             if self.layout.audio_streams:
                 frames, prompt = index["length"] + 1, index["prompt_length"]
                 whole = frames + prompt
@@ -115,16 +171,37 @@ class Rows:
             else:
                 whole = index["length"] - (self.split.spans[index["span_start"], 0] > 0)
                 kept = np.minimum(whole, self.layout.block_size)
-            yield first // self._stride, whole, kept
+            yield indices, whole, kept
 
 
-def _checked(batch: Batch, layout: Layout) -> Batch:
-    """An id past the vocabulary would be a NaN loss, or a bare assertion on a GPU."""
-    n_ids = {"text": layout.text_codebook_size} | {name: size + 1 for name, size in layout.audio_streams.items()}
-    for stream, (_, ids, rows) in batch.targets.items():
-        if len(ids) and ids.max() >= n_ids[stream]:
-            raise UserError(
-                f"{batch.split} row {batch.numbers[rows[ids.argmax()]]} holds the {stream} id {ids.max()}, and there "
-                f"are only {n_ids[stream]}. The shard is damaged: prepare it again."
-            )
-    return batch
+@dataclass(frozen=True)
+class Mixture(Examples):
+    """An epoch draws each part `weight` times. A fraction goes on next epoch where it stopped, so none is starved."""
+
+    parts: list[Rows | Windows]
+    weights: list[float]
+    seed: int
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    @property
+    def is_paired(self) -> bool:
+        return self.parts[0].is_paired
+
+    def rows(self, i: int, epoch: int) -> list[Row]:
+        p = bisect.bisect_right(self._starts, i) - 1
+        part, n_draws = self.parts[p], self._starts[p + 1] - self._starts[p]
+        own_epoch, position = divmod(epoch * n_draws + i - self._starts[p], len(part))
+        if n_draws % len(part):
+            position = int(shuffled(np.array([position]), len(part), self.seed, own_epoch)[0])
+        return part.rows(position, own_epoch)
+
+    def largest(self, n: int) -> list[Row]:
+        drawn = (part.largest(n) for part, weight in zip(self.parts, self.weights, strict=True) if weight)
+        return max(drawn, key=lambda rows: sum(len(row.tokens) for row in rows))
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        counts = (len(part) * weight for part, weight in zip(self.parts, self.weights, strict=True))
+        return [0, *itertools.accumulate(max(1, round(count)) if count else 0 for count in counts)]

@@ -3,16 +3,18 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from utils.audio.storage import load_codec
 from utils.data.coding import Coding
-from utils.data.shards import SUFFIXES, Split, token_files
+from utils.data.shards import SUFFIXES, Split, checksum, file_names
+from utils.data.tokenizer import load_tokenizer
 from utils.errors import UserError
-from utils.files import fingerprint, flush_to_disk, hash_file, read_json, remove, write_json
+from utils.files import fingerprint, flush_to_disk, read_json, remove, write_json
 
 _FORMAT = 1
 _MANIFEST = "manifest.json"
@@ -27,23 +29,28 @@ class Data:
     coding: Coding
     splits: dict[str, Split]
     fingerprint: str  # of all that a model reads
+    datasets: dict[str, str]  # name -> task, in the order of their numbers in the index
+    frame_rate: float | None = None
+    fixed_width: dict[str, Any] = field(default_factory=dict)  # the settings that it was adopted with
 
 
-def is_data_folder(path: Path, whole: bool = False) -> bool:
-    return (path / _MANIFEST).is_file() and not (whole and read_json(path / _MANIFEST).get("unfinished"))
+def is_data_folder(path: Path, whole: bool = False, adopted: bool = True) -> bool:
+    if not (path / _MANIFEST).is_file():
+        return False
+    manifest = read_json(path / _MANIFEST) if whole or not adopted else {}
+    return not manifest.get("unfinished") and (adopted or "adopted" not in manifest)
 
 
 def hash_shards(path: Path) -> str:
     """Check a folder's shards and return their fingerprint. Only files whose size or time changed are read."""
     manifest = _read_manifest(path)
     known = read_json(path / _STAMPS).get("files", {}) if (path / _STAMPS).exists() else {}
-    stamps = {}
-    for name in (name for split in SUFFIXES for name in token_files(split)):
-        file, recorded = path / name, manifest["files"][name]
-        if not file.exists() or file.stat().st_size != recorded["size"]:
-            raise UserError(f"{file} is missing or isn't {recorded['size']:,} bytes long. Copy or prepare it again.")
-        stamps[name] = known[name] if known.get(name, [])[:2] == _stamp(file) else [*_stamp(file), hash_file(file)]
-        if stamps[name][2] != recorded["sha256"]:
+    records, stamps = _records(manifest), {}
+    for name in _shard_names(manifest):
+        file = path / name
+        _require_size(file, records[name]["size"])
+        stamps[name] = known[name] if known.get(name, [])[:2] == _stamp(file) else [*_stamp(file), checksum(file)]
+        if stamps[name][2] != records[name]["checksum"]:
             print(f"warning: {file} has changed since it was prepared; it counts as new data", flush=True)
     if stamps != known:
         with suppress(OSError):  # only saves time: a read-only folder is hashed again
@@ -51,15 +58,34 @@ def hash_shards(path: Path) -> str:
     return fingerprint([manifest["kind"], manifest["streams"], [stamp[2] for stamp in stamps.values()]])
 
 
+def verify_checksums(path: Path) -> int:
+    """Read every file, and return how many there are."""
+    records = _records(_read_manifest(path))
+    for name, record in records.items():
+        _require_size(path / name, record["size"])
+        if checksum(path / name) != record["checksum"]:
+            raise UserError(
+                f"{path / name} fails its checksum: it has changed since it was prepared. Prepare it again."
+            )
+    return len(records)
+
+
+def coding_of_data(path: Path) -> Coding:
+    file = path / _read_manifest(path).get("tokenizer", "tokenizer.json")
+    return Coding(load_tokenizer(file), load_codec(path))
+
+
 def open_data(path: Path, shard_fingerprint: str) -> Data:
-    manifest = _read_manifest(path)
+    manifest, coding = _read_manifest(path), coding_of_data(path)
     streams = manifest["streams"]
-    width = max(1, streams.get("semantic_n_codebooks", 0) + streams.get("coarse_n_codebooks", 0))
-    splits = {name: Split.open(path, name, width, manifest["dtype"], manifest["prompt_dtype"]) for name in SUFFIXES}
-    coding = Coding.load(path)
-    if coding.tokenizer is None:
-        raise UserError(f"{path / 'tokenizer.json'} is missing. Copy or prepare the folder again.")
-    return Data(path, manifest["kind"], streams, coding, splits, shard_fingerprint)
+    width = max(1, streams["semantic_n_codebooks"] + streams["coarse_n_codebooks"])
+    splits = {}
+    for split in SUFFIXES:
+        files = {part: path / name for part, name in _files_of(manifest, split).items()}
+        splits[split] = Split.open(split, files, width, manifest["dtype"], manifest["prompt_dtype"])
+    frame_rate = coding.codec.frame_rate if coding.codec else manifest.get("frame_rate")
+    details = (manifest["datasets"], frame_rate, manifest.get("fixed_width", {}))
+    return Data(path, manifest["kind"], streams, coding, splits, shard_fingerprint, *details)
 
 
 @contextmanager
@@ -79,7 +105,8 @@ def new_data_folder(path: Path, manifest: dict[str, Any]) -> Iterator[Path]:
         remove(draft)
         draft.mkdir()
         try:
-            _require_ours(path, [name for split in SUFFIXES for name in token_files(split)] + ["tokenizer.json"])
+            if "adopted" not in manifest:  # before the long work
+                _require_ours(path, [file_names("train")["data"], "tokenizer.json"])
             yield draft
             _move_in(draft, path, manifest)
         finally:
@@ -97,9 +124,9 @@ def _require_ours(path: Path, names: list[str]) -> set[str]:
 
 def _move_in(draft: Path, path: Path, manifest: dict[str, Any]) -> None:
     names = sorted(os.listdir(draft))
-    old = _require_ours(path, names)
-    files = {name: {"size": (draft / name).stat().st_size, "sha256": hash_file(draft / name)} for name in names}
-    stamps = {name: [*_stamp(draft / name), files[name]["sha256"]] for s in SUFFIXES for name in token_files(s)}
+    old = _require_ours(path, names) - {record["path"] for record in manifest.get("adopted", {}).values()}
+    files = {name: {"size": (draft / name).stat().st_size, "checksum": checksum(draft / name)} for name in names}
+    manifest = {"format": _FORMAT, **manifest, "files": files}
     for name in names:
         flush_to_disk(draft / name)
     write_json(path / _MANIFEST, {"format": _FORMAT, "unfinished": True, "files": sorted(old | set(names))})
@@ -107,8 +134,9 @@ def _move_in(draft: Path, path: Path, manifest: dict[str, Any]) -> None:
         (path / name).unlink(missing_ok=True)
     for name in names:
         (draft / name).replace(path / name)
+    stamps = {name: [*_stamp(path / name), _records(manifest)[name]["checksum"]] for name in _shard_names(manifest)}
     write_json(path / _STAMPS, {"format": _FORMAT, "files": stamps})
-    write_json(path / _MANIFEST, {"format": _FORMAT, **manifest, "files": files})
+    write_json(path / _MANIFEST, manifest)
 
 
 def _read_manifest(path: Path) -> dict[str, Any]:
@@ -118,9 +146,28 @@ def _read_manifest(path: Path) -> dict[str, Any]:
             f"--out_dir={path} (or, for the demo, with no arguments)."
         )
     manifest = read_json(path / _MANIFEST, _FORMAT)
-    if not manifest.keys() >= {"kind", "streams", "dtype", "prompt_dtype", "files"}:
+    if not manifest.keys() >= {"kind", "streams", "dtype", "prompt_dtype", "datasets", "files"}:
         raise UserError(f"The preparation of {path} didn't finish. Run prepare_memmap.py again.")
     return manifest
+
+
+def _files_of(manifest: dict[str, Any], split: str) -> dict[str, str]:
+    adopted = manifest.get("adopted", {}).get(split)
+    return file_names(split) | ({"data": adopted["path"]} if adopted else {})
+
+
+def _shard_names(manifest: dict[str, Any]) -> list[str]:
+    return [name for split in SUFFIXES for name in _files_of(manifest, split).values()]
+
+
+def _records(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Size and checksum by name. `files` are ours; adopted ones are the user's, and are never deleted."""
+    return manifest["files"] | {record["path"]: record for record in manifest.get("adopted", {}).values()}
+
+
+def _require_size(file: Path, size: int) -> None:
+    if not file.exists() or file.stat().st_size != size:
+        raise UserError(f"{file} is missing or isn't {size:,} bytes long. Copy or prepare it again.")
 
 
 def _stamp(file: Path) -> list[int]:

@@ -1,7 +1,10 @@
 """One split's files: the writer, and the memory-mapped reader. docs/data.md describes the format."""
 
+import hashlib
 import json
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,21 +13,51 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from utils.errors import UserError
+from utils.progress_bar import progress_bar
 
 SUFFIXES = {"train": "tr", "val": "val"}
 _COLUMNS = ("number", "dataset", "start", "length", "prompt_start", "prompt_length", "span_start", "n_spans")
 INDEX = np.dtype([(column, "<i8") for column in _COLUMNS])
 _SPAN = np.dtype("<i8")
-_SCAN_ROWS = 1 << 16
+_BLOCK, _READ = 1 << 26, 1 << 20
+_META_ENCODER = json.JSONEncoder(default=str)  # Parquet has dates and decimals
 
 
 def id_dtype(vocabulary_size: int) -> str:
     return "<u2" if vocabulary_size <= 1 << 16 else "<u4"
 
 
-def token_files(split: str) -> list[str]:
+def file_names(split: str) -> dict[str, str]:
     """The files that decide what a model reads."""
-    return [f"{part}_{SUFFIXES[split]}.bin" for part in ("data", "prompts", "spans", "index")]
+    s = SUFFIXES[split]
+    return {
+        "data": f"data_{s}.bin",
+        "index": f"index_{s}.bin",
+        "prompts": f"index_{s}_prompts.bin",
+        "spans": f"index_{s}_spans.bin",
+    }
+
+
+def checksum(path: Path, workers: int | None = None, visit: Callable[[int, int], None] | None = None) -> str:
+    """SHA-256 of the SHA-256s of a file's blocks, so that cores can share it. `visit` gets each block's bounds."""
+    size = path.stat().st_size
+
+    def digest(start: int) -> bytes:
+        running = hashlib.sha256()
+        with path.open("rb") as file:
+            file.seek(start)
+            for done in range(0, _BLOCK, _READ):
+                running.update(file.read(min(_READ, _BLOCK - done)))
+        if visit:
+            visit(start, min(start + _BLOCK, size))
+        return running.digest()
+
+    starts, pool = range(0, size, _BLOCK), ThreadPoolExecutor(workers or os.cpu_count())
+    try:
+        digests = progress_bar(pool.map(digest, starts), f"reading {path.name}", "blocks of 64 MiB", total=len(starts))
+        return hashlib.sha256(b"".join(digests)).hexdigest()
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 class StoredRow(NamedTuple):
@@ -43,10 +76,12 @@ class Split:
     spans: np.ndarray
 
     @classmethod
-    def open(cls, folder: Path, name: str, n_streams: int, dtype: str, prompt_dtype: str) -> "Split":
-        data, prompts, spans, index = (folder / file for file in token_files(name))
-        frames = _map(data, dtype).reshape(-1, n_streams)
-        return cls(name, _map(index, INDEX), frames, _map(prompts, prompt_dtype), _map(spans, _SPAN).reshape(-1, 2))
+    def open(cls, name: str, files: dict[str, Path], n_streams: int, dtype: str, prompt_dtype: str) -> "Split":
+        frames, spans = (
+            map_file(files["data"], dtype).reshape(-1, n_streams),
+            map_file(files["spans"], _SPAN).reshape(-1, 2),
+        )
+        return cls(name, map_file(files["index"], INDEX), frames, map_file(files["prompts"], prompt_dtype), spans)
 
     def __len__(self) -> int:
         return len(self.index)
@@ -60,49 +95,44 @@ class Split:
             self.spans[span_start : span_start + n_spans],
         )
 
-    def scan(self) -> Iterator[tuple[int, np.ndarray]]:
-        """The index in pieces, with each one's first row, so that memory doesn't grow with the data."""
-        for first in range(0, len(self), _SCAN_ROWS):
-            yield first, self.index[first : first + _SCAN_ROWS]
-
 
 class SplitWriter(ExitStack):
+    """A row is written by any number of calls to `extend`, then one to `end_row`."""
+
     def __init__(self, folder: Path, name: str, dtype: str, prompt_dtype: str) -> None:
         super().__init__()
-        names = [*token_files(name), f"metas_{SUFFIXES[name]}.jsonl"]
-        self._data, self._prompts, self._spans, self._index, self._metas = (
-            self.enter_context((folder / file).open("wb")) for file in names
-        )
+        names = file_names(name) | {"metas": f"metas_{SUFFIXES[name]}.jsonl"}
+        self._files = {part: self.enter_context((folder / file).open("wb")) for part, file in names.items()}
         self._dtype, self._prompt_dtype = dtype, prompt_dtype
-        self.n_rows = self.n_frames = self._n_prompt_ids = self._n_spans = 0
+        self.n_rows = self.n_frames = self.row_length = self._n_prompt_ids = self._n_spans = 0
 
-    def add(
-        self,
-        pieces: Iterable[np.ndarray],
-        meta: dict[str, Any],
-        prompt: Any = (),
-        spans: Any = None,
-        loss_start: int = 0,
-        number: int | None = None,
-        dataset: int = 0,
-    ) -> int:
-        """Append a row whose frames come in `pieces`, and return its length. It is scored in `spans`, if given."""
-        length = 0
-        for piece in pieces:
-            self._data.write(_narrow(piece, self._dtype))
-            length += len(piece)
-        spans = np.asarray([(loss_start, length)] if spans is None else spans, _SPAN)
+    def extend(self, frames: np.ndarray) -> None:
+        self._files["data"].write(_narrow(frames, self._dtype))
+        self.row_length += len(frames)
+
+    def end_row(
+        self, meta: dict[str, Any], prompt: Any, spans: Any, dataset: int = 0, number: int | None = None
+    ) -> None:
         number = self.n_rows if number is None else number
-        entry = (number, dataset, self.n_frames, length, self._n_prompt_ids, len(prompt), self._n_spans, len(spans))
-        self._index.write(np.array(entry, INDEX).tobytes())
-        self._prompts.write(_narrow(np.asarray(prompt), self._prompt_dtype))
-        self._spans.write(spans.tobytes())
-        self._metas.write(json.dumps(meta).encode() + b"\n")
+        entry = (
+            number,
+            dataset,
+            self.n_frames,
+            self.row_length,
+            self._n_prompt_ids,
+            len(prompt),
+            self._n_spans,
+            len(spans),
+        )
+        self._files["index"].write(np.array(entry, "<i8").tobytes())
+        self._files["prompts"].write(_narrow(np.asarray(prompt), self._prompt_dtype))
+        self._files["spans"].write(np.asarray(spans, _SPAN).tobytes())
+        self._files["metas"].write(_META_ENCODER.encode(meta).encode() + b"\n")
         self.n_rows += 1
-        self.n_frames += length
+        self.n_frames += self.row_length
         self._n_prompt_ids += len(prompt)
         self._n_spans += len(spans)
-        return length
+        self.row_length = 0
 
 
 def _narrow(ids: np.ndarray, dtype: str) -> bytes:
@@ -111,7 +141,7 @@ def _narrow(ids: np.ndarray, dtype: str) -> bytes:
     return ids.astype(dtype).tobytes()
 
 
-def _map(path: Path, dtype: Any) -> np.ndarray:
+def map_file(path: Path, dtype: Any) -> np.ndarray:
     if path.stat().st_size == 0:  # which mmap refuses
         return np.zeros(0, dtype)
     return np.asarray(np.memmap(path, dtype, mode="r"))  # slicing the memmap subclass is several times slower

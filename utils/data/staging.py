@@ -32,6 +32,7 @@ def stage_share(data: Data, local_dir: Path, node: int, n_nodes: int, reuse: boo
         manifest = {
             "kind": data.kind,
             "rows": rows,
+            "datasets": data.datasets,
             "streams": data.streams,
             "dtype": dtype,
             "prompt_dtype": prompt_dtype,
@@ -41,8 +42,9 @@ def stage_share(data: Data, local_dir: Path, node: int, n_nodes: int, reuse: boo
             for split in SUFFIXES:
                 with SplitWriter(draft, split, dtype, prompt_dtype) as writer:
                     for row, dataset in _share(data, split, node, n_nodes):
-                        pieces = (row.frames[i : i + _PIECE] for i in range(0, len(row.frames), _PIECE))
-                        writer.add(pieces, {}, row.prompt, row.spans, number=row.number, dataset=dataset)
+                        for start in range(0, len(row.frames), _PIECE):
+                            writer.extend(row.frames[start : start + _PIECE])
+                        writer.end_row({}, row.prompt, row.spans, dataset, row.number)
                 rows[split] = writer.n_rows
         print(f"node {node}: copied {rows['train']:,} training rows, {n_bytes / 1e6:,.1f} MB, to {path}", flush=True)
         return path, hash_shards(path)

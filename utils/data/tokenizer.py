@@ -17,6 +17,8 @@ _USUAL_ENDS = (_END, "</s>", "<|end_of_text|>", "<eos>", "[SEP]")
 
 
 class Tokenizer:
+    has_added_end = False  # whether its file had no end token
+
     def __init__(
         self, backend: tokenizers.Tokenizer, settings: dict[str, Any], generation: dict[str, Any] | None = None
     ) -> None:
@@ -37,14 +39,28 @@ class Tokenizer:
         """Of what the ids mean, which is what a model depends on."""
         return fingerprint(self._backend.get_vocab())
 
-    def encode_start(self, text: str) -> list[int]:
-        """Ids of a text that opens a row: with the tokenizer's BOS, once."""
-        ids = self._encode(self._backend, [text])[0]
-        return ids if self.bos_id is None or ids[:1] == [self.bos_id] else [self.bos_id, *ids]
+    @cached_property
+    def special_tokens(self) -> dict[str, int]:
+        """Those that a text can spell."""
+        added = {} if self._backend.encode_special_tokens else self._backend.get_added_tokens_decoder()
+        return {token.content: i for i, token in added.items() if token.special}
 
-    def encode_continuations(self, texts: list[str]) -> list[list[int]]:
-        """Ids of texts that follow others. Encoded apart, a reply can't change its prompt's ids."""
-        return self._encode(self._continuing, texts)
+    def encode_starts(self, texts: list[str]) -> list[list[int]]:
+        """Ids of texts that open a row: with the tokenizer's BOS, once."""
+        bos = [] if self.bos_id is None else [self.bos_id]
+        return [ids if ids[: len(bos)] == bos else bos + ids for ids in self._encode(self._backend, texts)]
+
+    def encode_start(self, text: str) -> list[int]:
+        return self.encode_starts([text])[0]
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Ids of a text that follows another. Encoded apart, a reply can't change its prompt's ids."""
+        return self._encode(self._continuing, [text])[0]
+
+    def ended(self, ids: list[int], by_any_special: bool = False) -> list[int]:
+        """With one end token. A chat template may close a turn with a token of its own."""
+        ends = (self.end_id, *(self.special_tokens.values() if by_any_special else ()))
+        return ids if ids and ids[-1] in ends else [*ids, self.end_id]
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._backend.decode([int(i) for i in ids], skip_special_tokens=False)
@@ -92,20 +108,23 @@ def fit_tokenizer(kind: str, texts: Iterable[str], bpe_vocab_size: int) -> Token
         alphabet: set[str] = set()
         for text in texts:
             alphabet.update(text)
-        # An unk_token outside the vocabulary makes an unknown character an error, where it would be dropped.
-        backend = tokenizers.Tokenizer(models.BPE(_numbered(sorted(alphabet) or [" "]), [], unk_token="<unknown>"))
-        backend.decoder = decoders.Fuse()
-    else:
-        backend = tokenizers.Tokenizer(models.BPE(_numbered(_byte_symbols()), []))
-        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-        backend.decoder = decoders.ByteLevel()
+        return char_tokenizer(sorted(alphabet) or [" "])
+    backend = tokenizers.Tokenizer(models.BPE(_numbered(_byte_symbols()), []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
     if kind == "bpe":
         trainer = trainers.BpeTrainer(
             vocab_size=bpe_vocab_size - 1, initial_alphabet=_byte_symbols(), show_progress=False
         )
         backend.train_from_iterator(texts, trainer)
-    backend.add_special_tokens([_END])
-    return Tokenizer(backend, {"eos_token": _END, "split_special_tokens": True})
+    return _ours(backend)
+
+
+def char_tokenizer(characters: list[str]) -> Tokenizer:
+    # An unk_token outside the vocabulary makes an unknown character an error, where it would be dropped.
+    backend = tokenizers.Tokenizer(models.BPE(_numbered(characters), [], unk_token="<unknown>"))
+    backend.decoder = decoders.Fuse()
+    return _ours(backend)
 
 
 def load_tokenizer(path: Path) -> Tokenizer:
@@ -131,9 +150,17 @@ def load_tokenizer(path: Path) -> Tokenizer:
         )
     if not settings.get("eos_token"):
         settings["eos_token"] = next((end for end in _USUAL_ENDS if backend.token_to_id(end) is not None), _END)
-    if backend.token_to_id(settings["eos_token"]) is None:
+    lacks_end = backend.token_to_id(settings["eos_token"]) is None
+    if lacks_end:
         backend.add_special_tokens([settings["eos_token"]])
-    return Tokenizer(backend, settings, generation)
+    tokenizer = Tokenizer(backend, settings, generation)
+    tokenizer.has_added_end = lacks_end
+    return tokenizer
+
+
+def _ours(backend: tokenizers.Tokenizer) -> Tokenizer:
+    backend.add_special_tokens([_END])
+    return Tokenizer(backend, {"eos_token": _END, "split_special_tokens": True})
 
 
 def _numbered(symbols: list[str]) -> dict[str, int]:

@@ -106,6 +106,14 @@ def settle_architecture(
     return config
 
 
+def settle_layout(streams: dict[str, int], frame_rate: float | None, block_size: int | None) -> Layout:
+    """The layout that a new model of this data would have."""
+    values: dict[str, Any] = streams | {"block_size": block_size or _DEFAULT_BLOCK_SIZE}
+    if streams["semantic_n_codebooks"]:
+        _settle_audio_lengths(values, frame_rate)
+    return Layout(**values)
+
+
 def _settle_streams(
     stated: dict[str, Any], data: dict[str, int] | None, preloaded: GPTConfig | None, strict: bool
 ) -> dict[str, int]:
@@ -124,7 +132,10 @@ def _settle_streams(
             fewer_streams = (
                 name == "coarse_n_codebooks" and value < streams[name] and not (sizes is wanted and name in model)
             )
-            spare_ids = name == "text_codebook_size" and value > streams[name] and sizes is model
+            n_spare = value - streams[name]
+            spare_ids = (
+                name == "text_codebook_size" and n_spare > 0 and (sizes is model or (n_spare < 64 and not model))
+            )
             if value != streams[name] and not fewer_streams and not spare_ids:
                 raise UserError(
                     f"The data has {name}={streams[name]}, but {source} {value}. Prepare the data with "

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from utils.data.chat import DEFAULT_TEMPLATE
 from utils.data.coding import Coding
 from utils.errors import UserError
 from utils.files import read_json, write_json
@@ -70,6 +71,7 @@ def write_transformers(
     dtype = str(weights["norm.weight"].dtype).removeprefix("torch.")
     folder.mkdir()
     write_json(folder / "config.json", settings | ids | {"dtype": dtype, "torch_dtype": dtype})
+    tokenizer.settings["chat_template"] = tokenizer.settings.get("chat_template") or DEFAULT_TEMPLATE
     tokenizer.save(folder)
     inherited_ends = tokenizer.generation.get("eos_token_id") or []
     ends = sorted({tokenizer.end_id, *(inherited_ends if isinstance(inherited_ends, list) else [inherited_ends])})

@@ -51,7 +51,7 @@ def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
 def copy_to_node(path: Path, local_dir: Path, weights_fingerprint: str) -> Path:
     """Copy a model's folder or file to this node's disk, unless an earlier run has."""
     files = [path] if path.is_file() else sorted(file for file in path.iterdir() if file.is_file())
-    small = [hash_file(file) for file in files if file.suffix == ".json" or file.name == "codec.safetensors"]
+    small = [hash_file(file) for file in files if file.suffix == ".json" or file.name.startswith("codec")]
     folder = local_dir / f"model-{fingerprint([weights_fingerprint, small, [file.name for file in files]])}"
     copy = folder / path.name if path.is_file() else folder
     local_dir.mkdir(parents=True, exist_ok=True)

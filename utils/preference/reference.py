@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from utils.data.batch import Batch
-from utils.data.examples import Rows
+from utils.data.examples import Examples
 from utils.errors import UserError
 from utils.files import fingerprint
 from utils.preference.cache_files import CacheFiles
@@ -63,7 +63,7 @@ def mean_losses(summed: Tensor, batch: Batch) -> Tensor:
 def load_reference(
     run: Run,
     ranks: Ranks,
-    pairs: Mapping[str, Rows],
+    pairs: Mapping[str, Examples],
     depends_on: dict[str, Any],
     folder: Path,
     name: str,
@@ -132,7 +132,7 @@ def _sole_writer(record: Path, run: Run, ranks: Ranks) -> Iterator[None]:
         lock.release()
 
 
-def _score(files: CacheFiles, pairs: Mapping[str, Rows], per_batch: int, run: Run, ranks: Ranks) -> None:
+def _score(files: CacheFiles, pairs: Mapping[str, Examples], per_batch: int, run: Run, ranks: Ranks) -> None:
     """Append losses to a partial file, from where an earlier attempt ended, and make the cache from it."""
     partial = files.record.with_name(f".{files.record.stem}.v1.unfinished")
     pair_bytes = 2 * 8 * files.shape[1]

@@ -24,7 +24,7 @@ class Examples(Protocol):
     def batch(self, indices: Iterable[int], epoch: int = 0) -> Any:
         """A `Packed` batch. With no indices, one that runs through the model and has no weight."""
 
-    def largest(self, n: int) -> list[int]: ...
+    def largest_batch(self, n: int) -> Any: ...
 
 
 class Mean(NamedTuple):
@@ -43,7 +43,7 @@ class Task:
     flops: Callable[[Any], float]  # of a batch, forward and backward
     activation_bytes: Callable[[Any, int, bool], int]  # batch, bytes per value, grad_checkpointing
     train: Examples  # this node's share, if `is_staged`
-    val: Examples
+    val: dict[str, Examples]  # by the prefix of their metrics: "val" is the whole split
     examples_per_batch: int
     identity: dict[str, Any]  # what a resumed run must agree on, besides settings: data, weights, architecture
     covered_settings: frozenset[str]  # those that `identity` stands for

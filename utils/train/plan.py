@@ -82,7 +82,7 @@ class Plan:
     summary: str
 
     def estimate(self, task: Task, grad_checkpointing: bool) -> str:
-        batch = task.train.batch(task.train.largest(task.examples_per_batch))
+        batch = task.train.largest_batch(task.examples_per_batch)
         state = (4 * self.n_params + 12 * self.n_trained_params) / self.n_shards / 1e9  # gradient, two moments
         activations = task.activation_bytes(batch, 4 if self.dtype == "float32" else 2, grad_checkpointing) / 1e9
         return (
@@ -149,7 +149,7 @@ def _check_settings(config: Config, task: Task) -> None:
         raise UserError("preload_optimizer needs a finished run's folder, with its checkpoints, as preload_checkpoint.")
     if config.overwrite and (config.eval_only or config.resume is True):
         raise UserError("overwrite would discard the run that eval_only or resume=True is to read. Leave one out.")
-    if config.eval_only and not len(task.val):
+    if config.eval_only and not len(task.val["val"]):
         raise UserError("eval_only needs validation rows. Prepare the data with val_fraction above 0.")
     if config.spike_factor is not None and config.spike_factor <= 1:
         raise UserError(f"spike_factor={config.spike_factor} would call every step a spike. Try 1.8.")

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import funcy
 import numpy as np
 import torch
 
@@ -169,9 +170,8 @@ class Run:
 
     def _rehearse(self) -> None:
         """Show a lack of memory now. DDP also regroups gradients after a first pass: this keeps resuming exact."""
-        train = self._task.train
-        examples = train.largest(self._task.examples_per_batch) if self._config.memory_check else []
-        self.model(train.batch(examples).to(self._ranks.device)).sum().backward()
+        batch = self._task.train.largest_batch(self._task.examples_per_batch if self._config.memory_check else 0)
+        self.model(batch.to(self._ranks.device)).sum().backward()
         self._optimizer.zero_grad()
 
     def _restore(self) -> None:
@@ -286,15 +286,14 @@ class Run:
 
     def _measure(self, measure: Measure) -> dict[str, float]:
         """The same rows every time and on any layout, each counted once."""
-        val, deal, sums = self._task.val, self._plan.val_deal, Sums()
-        n = min(len(val), self._config.eval_iters * self._plan.per_step if self._config.eval_iters else len(val))
-        if n == 0:
-            return {}
+        limit = self._config.eval_iters * self._plan.per_step if self._config.eval_iters else math.inf
         with self.inference():
-            for examples in deal.hand(shuffled(np.arange(n), len(val), seed=0, epoch=0)):
-                sums.add(measure(val.batch(examples).to(self._ranks.device)))
-        self._last_evaluation = divide(sums.reduce(self._ranks), "val")
-        return self._last_evaluation
+            for prefix, val in funcy.select_values(len, self._task.val).items():
+                sums, subset = Sums(), shuffled(np.arange(min(len(val), limit)), len(val), seed=0, epoch=0)
+                for examples in self._plan.val_deal.hand(subset):
+                    sums.add(measure(val.batch(examples).to(self._ranks.device)))
+                self._last_evaluation |= divide(sums.reduce(self._ranks), prefix)
+        return dict(self._last_evaluation)
 
     def _evaluate(self, measure: Measure) -> dict[str, float]:
         row, progress = self._measure(measure), self._progress

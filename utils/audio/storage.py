@@ -1,0 +1,38 @@
+"""A codec in a data or model folder: codec.json, beside the weights that its kind writes."""
+
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from utils.audio.codec import Codec
+from utils.audio.mel_codec import MelCodec
+from utils.audio.neural_codecs import NeuralCodec, SemanticCodec
+from utils.errors import UserError
+from utils.files import read_json, write_json
+
+_FORMAT = 1
+
+
+def save_codec(codec: Codec, folder: Path) -> None:
+    write_json(folder / "codec.json", {"format": _FORMAT, **codec.save(folder)})
+
+
+def load_codec(folder: Path) -> Codec | None:
+    if not (folder / "codec.json").exists():
+        return None
+    try:
+        return _load(folder, read_json(folder / "codec.json", _FORMAT))
+    except (SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise UserError(f"The codec in {folder} is damaged ({error!r}). Restore its files.") from None
+
+
+def _load(folder: Path, settings: dict[str, Any]) -> Codec:
+    match settings["kind"]:
+        case "mel":
+            return MelCodec.load(folder, settings)
+        case "neural":
+            return NeuralCodec.load(folder, settings)
+        case "semantic":
+            return SemanticCodec.load(folder, settings, _load(folder, settings["acoustic"]))
+    raise UserError(f"{folder / 'codec.json'} names the codec {settings['kind']!r}, unknown here. Upgrade nanopref.")

@@ -1,0 +1,52 @@
+"""The one form that every kind of input is brought to."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from utils.audio.recordings import Clip
+from utils.data.chat import Conversation
+
+
+class Document(NamedTuple):
+    """Text that is scored from start to end: in memory, or characters [start, stop) of a file."""
+
+    text: str | Path
+    start: int = 0
+    stop: int = 0
+
+
+Side = str | Conversation | Clip | Document
+
+
+@dataclass(frozen=True)
+class Record:
+    origin: str  # file and line, for messages
+    prompt: str | Conversation
+    sides: tuple[Side, ...]  # one, or a pair's (rejected, chosen)
+    meta: dict[str, Any] = field(default_factory=dict)  # further columns
+    split: str | None = None  # as the row states it
+    score: float | None = None  # of a candidate that is yet to be paired
+
+    @property
+    def kind(self) -> str:
+        is_pair = len(self.sides) == 2 or self.score is not None
+        if isinstance(self.sides[0], Clip):
+            return "pairs of recordings" if is_pair else "recordings"
+        return "pairs of texts" if is_pair else "documents" if isinstance(self.sides[0], Document) else "replies"
+
+    @property
+    def topic(self) -> str:
+        """What related rows have in common: the prompt, or a dialogue's first turn. Empty if nothing."""
+        first = self.sides[0]
+        if isinstance(first, Document):
+            return first.text if isinstance(first.text, str) else ""
+        if isinstance(self.prompt, str):
+            return self.prompt.split("\n\nAssistant:")[0]
+        turns = self.prompt + (first if isinstance(first, list) else [])
+        return next((f"\n\nHuman: {turn['content']}" for turn in turns if turn["role"] == "user"), "")
+
+
+class BadRow(NamedTuple):
+    origin: str
+    problem: str
