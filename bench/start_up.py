@@ -8,6 +8,7 @@ The first call prepares the pairs and scores their reference, which takes minute
 import json
 import random
 import sys
+from functools import partial
 from pathlib import Path
 
 from bench.common import command, run_script, watch
@@ -20,6 +21,10 @@ def _write_pairs(path: Path, n: int) -> None:
             print(
                 json.dumps({"prompt": f"{i}:", "chosen": f" {i + 1}", "rejected": f" -{rng.randrange(99)}"}), file=file
             )
+
+
+def _has_content(path: Path) -> bool:
+    return path.exists() and path.stat().st_size > 0
 
 
 def main() -> None:
@@ -39,9 +44,7 @@ def main() -> None:
                 copy.unlink()
             log = run / "metrics.jsonl"
             log.unlink(missing_ok=True)
-            seconds, memory = watch(
-                command("train_dpo.py", **settings), "Anonymous", lambda: log.exists() and log.stat().st_size > 0
-            )
+            seconds, memory = watch(command("train_dpo.py", **settings), "Anonymous", partial(_has_content, log))
             print(f"{n:,} pairs, {case}: first step after {seconds:.1f} s, {memory:.0f} MB private", flush=True)
 
 

@@ -41,7 +41,7 @@ def as_parquet(rows):
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 CONTAINERS = {
     "marks.JSONL": "\ufeff" + JSONL.replace("\n", "\r\n\r\n").replace('"prompt"', '"Prompt"'),
-    "lines.json": JSONL,
+    "lines.json": JSONL.replace("é", "e\u0301"),
     "array.jsonl": json.dumps(ROWS, indent=1),
     "packed.jsonl.GZ": gzip.compress(JSONL.encode()),
     "plain.csv": as_csv(ROWS),

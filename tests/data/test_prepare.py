@@ -123,6 +123,7 @@ def test_rows_of_one_conversation_stay_in_one_split(real_data, tmp_path):
         (b'{"prompt": "a", "chosen": null, "rejected": "b"}', "line 2: 'chosen' must be"),
         (b'{"prompt": "\\ud800", "chosen": "a", "rejected": "b"}', "surrogate"),
         (b'{"prompt": "caf\xe9", "chosen": "a", "rejected": "b"}', "--encoding"),
+        (b'{"chosen": "a", "rejected": "b"}', "only some rows have a 'prompt'"),
         (b'{"other": 1}', "match no layout"),
         (b"7", "must be a JSON object"),
         (b'{"prompt": "a", "chosen": "b", "rejected": "c", "split": "train"}', "only some rows have a split"),

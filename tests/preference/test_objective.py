@@ -83,7 +83,10 @@ def test_a_step_with_no_pair_left_changes_nothing(dpo, text):
 
 
 def test_rows_far_longer_than_the_block_train_and_are_reported(dpo, tmp_path):
-    rows = [{"prompt": "p" * 200, "chosen": "a", "rejected": "b" * 300}, {"chosen": "xa", "rejected": "ya"}]
+    rows = [
+        {"prompt": "p" * 200, "chosen": "a", "rejected": "b" * 300},
+        {"prompt": "", "chosen": "xa", "rejected": "ya"},
+    ]
     run("prepare_memmap.py", input=write_jsonl(tmp_path / "p.jsonl", rows), out_dir=tmp_path / "p", val_fraction=0)
     assert "50.0% of training rows are cut" in run("train_dpo.py", **dpo | {"data_dir": tmp_path / "p"})
     assert 0 < metrics(dpo["out_dir"])[1]["train/loss"] < 0.01

@@ -1,6 +1,7 @@
 """Text <-> ids. Every tokenizer, ours included, is a `tokenizers` file, stored as transformers stores it."""
 
 import json
+import unicodedata
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +15,11 @@ from utils.files import fingerprint, read_json, write_json
 
 _END = "<|endoftext|>"
 _USUAL_ENDS = (_END, "</s>", "<|end_of_text|>", "<eos>", "[SEP]")
+
+
+def compose_accents(text: str) -> str:
+    """Users' text goes through this: a letter and its accent may be saved as one character or as two."""
+    return unicodedata.normalize("NFC", text)
 
 
 class Tokenizer:

@@ -3,16 +3,17 @@
 import glob
 import itertools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from utils.audio.recordings import AUDIO_SUFFIXES, Clip
 from utils.data.folder import is_data_folder
-from utils.data.prepare.layouts import KNOWN_FIELDS, records_of
+from utils.data.prepare.layouts import KNOWN_FIELDS, lacks_a_prompt, records_of
 from utils.data.prepare.records import BadRow, Document, Record
 from utils.data.prepare.tables import TABLE_SUFFIXES, open_text, read_table, suffix_of
 from utils.data.prepare.text_file import measure_text_file
+from utils.data.tokenizer import compose_accents
 from utils.errors import UserError
 
 _TEXT_SUFFIXES = (".txt", ".text", ".md")
@@ -50,31 +51,44 @@ def find_inputs(spec: str | list[str]) -> list[Input]:
 
 
 def read_input(found: Input, encoding: str | None, renames: dict[str, str]) -> Iterator[Record | BadRow]:
-    def attempt(origin: str, read: Callable[[], list[Record]]) -> Iterator[Record | BadRow]:
-        try:
-            yield from read()
-        except UserError as error:
-            yield BadRow(origin, str(error))
-
     for path in found.files:
-        origin, suffix = str(path), suffix_of(path)
+        suffix = suffix_of(path)
         if suffix in _UNREAD_SUFFIXES:
             raise UserError(f"{path}: {suffix} files aren't read. Save it as JSONL, CSV, Parquet, text, WAV or FLAC.")
-        if suffix in AUDIO_SUFFIXES:
-            yield from attempt(origin, lambda: [Record(origin, _text_beside(path, encoding), (Clip(path),))])  # noqa: B023
-        elif _is_pipe_list(path, encoding):
-            yield from _read_pipe_list(path, encoding)
-        elif suffix in TABLE_SUFFIXES:
-            for origin, fields in read_table(path, encoding, (*KNOWN_FIELDS, *renames)):
-                if isinstance(fields, UserError):
-                    yield BadRow(origin, str(fields))
-                else:
-                    yield from attempt(origin, lambda: records_of(origin, fields, path.parent, renames))  # noqa: B023
-            continue
-        else:
-            yield from attempt(origin, lambda: [_text_record(path, encoding)])  # noqa: B023
-        if renames:
+        is_pipe_list = _is_pipe_list(path, encoding)
+        if suffix in TABLE_SUFFIXES and not is_pipe_list:
+            yield from _read_rows(path, encoding, renames)
+        elif renames:
             raise UserError(f"columns would have no effect, because {path} has no named fields. Leave it out.")
+        else:
+            yield from _read_pipe_list(path, encoding) if is_pipe_list else [_read_whole_file(path, encoding)]
+
+
+def _read_rows(path: Path, encoding: str | None, renames: dict[str, str]) -> Iterator[Record | BadRow]:
+    with_prompt = without_prompt = None  # the first row of each sort
+    for origin, fields in read_table(path, encoding, (*KNOWN_FIELDS, *renames)):
+        try:
+            if isinstance(fields, UserError):
+                raise fields
+            records = records_of(origin, fields, path.parent, renames)
+            is_bare = not renames and lacks_a_prompt(fields, records[0])
+            if (is_bare and with_prompt) or ("prompt" in fields and without_prompt):
+                raise UserError(f"only some rows have a 'prompt' (compare {with_prompt or without_prompt}). Add it.")
+        except UserError as error:
+            yield BadRow(origin, str(error))
+            continue
+        with_prompt = with_prompt or (origin if "prompt" in fields else None)
+        without_prompt = without_prompt or (origin if is_bare else None)
+        yield from records
+
+
+def _read_whole_file(path: Path, encoding: str | None) -> Record | BadRow:
+    try:
+        if suffix_of(path) in AUDIO_SUFFIXES:
+            return Record(str(path), _text_beside(path, encoding), (Clip(path),))
+        return Record(str(path), "", (Document(path, 0, measure_text_file(path, encoding)),), {"file_name": path.name})
+    except UserError as error:
+        return BadRow(str(path), str(error))
 
 
 def _walk(folder: Path) -> Iterator[Path]:
@@ -108,14 +122,10 @@ def _choose(name: str, files: list[Path], place: str) -> Input:
     return Input(name, chosen, len(files) - n_used)
 
 
-def _text_record(path: Path, encoding: str | None) -> Record:
-    return Record(str(path), "", (Document(path, 0, measure_text_file(path, encoding)),), {"file_name": path.name})
-
-
 def _text_beside(clip: Path, encoding: str | None) -> str:
     for path in filter(Path.is_file, map(clip.with_suffix, (".txt", ".TXT"))):
         with open_text(path, encoding) as file:
-            return file.read().strip()
+            return compose_accents(file.read().strip())
     return ""
 
 
@@ -149,7 +159,7 @@ def _read_pipe_list(path: Path, encoding: str | None) -> Iterator[Record | BadRo
             if clip is None:
                 yield BadRow(origin, f"there is no recording named {name!r:.80} here or in wavs/. Check the name.")
             elif len(texts) == 1 or (len(texts) == 2 and clip.stem == name):
-                yield Record(origin, (texts[-1] or texts[0]).strip(), (Clip(clip),))
+                yield Record(origin, compose_accents((texts[-1] or texts[0]).strip()), (Clip(clip),))
             else:
                 yield BadRow(
                     origin, "it isn't clear which cell is the text. Add a header, such as file_name|speaker|text."

@@ -11,6 +11,7 @@ from utils.audio.recordings import AUDIO_SUFFIXES, Clip
 from utils.data.chat import Conversation
 from utils.data.prepare.records import Document, Record, Side
 from utils.data.prepare.tables import Fields, field_name
+from utils.data.tokenizer import compose_accents
 from utils.errors import UserError
 
 _CONVERSATIONS = ("messages", "conversations", "conversation")
@@ -55,6 +56,12 @@ def records_of(origin: str, fields: Fields, folder: Path, renames: dict[str, str
     return [Record(origin, prompt, sides, fields, _SPLITS.get(split), score) for prompt, sides, score in parts]
 
 
+def lacks_a_prompt(fields: Fields, record: Record) -> bool:
+    """Whether a pair of plain texts states no prompt, and has no dialogue that implies one."""
+    is_plain_pair = "chosen" in fields and isinstance(record.sides[0], str)
+    return is_plain_pair and "prompt" not in fields and not _TURN_MARKER.search(str(record.prompt))
+
+
 def split_implicit_prompt(first: str, second: str) -> str:
     """The prompt of two whole texts: up to the last turn marker that they share, or else the last whole word."""
     shared = os.path.commonprefix([first, second])  # noqa: RUF071
@@ -82,7 +89,7 @@ def _audio_parts(fields: Fields, folder: Path) -> _Parts:
         names = [name for name in fields if name not in KNOWN_FIELDS and is_recording(fields[name])][:1]
         if not names or fields.keys() & {"chosen", *_REPLIES, *_CONVERSATIONS, *_CANDIDATES}:
             return []
-    clips = tuple(Clip(folder / _text(_take(fields, name), name).strip().replace("\\", "/")) for name in names)
+    clips = tuple(Clip(folder / str(_take(fields, name)).strip().replace("\\", "/")) for name in names)
     name = _first_of(fields, ("prompt", "text", "transcription", "transcript", "sentence", "caption"))
     if not name and fields.keys() - {"dataset", "speaker", "artist"}:
         raise UserError(
@@ -215,7 +222,7 @@ def _text(value: Any, name: str, limit: int | None = _MAX_TEXT) -> str:
         raise UserError(f"'{name}' has {len(value):,} characters, and the limit is {limit:,}. Shorten it.")
     if not value.isascii() and _SURROGATE.search(value):
         raise UserError(f"'{name}' holds half of a \\u surrogate pair. Remove that escape.")
-    return value
+    return compose_accents(value)
 
 
 def _text_or_turns(value: Any, name: str) -> str | Conversation:

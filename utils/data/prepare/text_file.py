@@ -6,6 +6,7 @@ from pathlib import Path
 
 from utils.data.prepare.records import Document
 from utils.data.prepare.tables import open_text
+from utils.data.tokenizer import compose_accents
 from utils.errors import UserError
 
 _PIECE = 1 << 16  # characters
@@ -17,7 +18,7 @@ def measure_text_file(path: Path, encoding: str | None) -> int:
     n_characters, is_blank = 0, True
     for block in _blocks(path, encoding):
         if "\0" in block:
-            raise UserError(f"{path} holds zero bytes, so it isn't plain text. For UTF-16, add --encoding=utf-16.")
+            raise UserError("it holds zero bytes, so it isn't plain text. For UTF-16, add --encoding=utf-16.")
         n_characters += len(block)
         is_blank = is_blank and block.isspace()
     return 0 if is_blank else n_characters
@@ -33,10 +34,10 @@ def pieces_of_document(document: Document, encoding: str | None) -> Iterator[str
         if len(rest) > _PIECE:
             match = _PIECE_END.match(rest)
             cut = match.end() if match else len(rest)
-            yield rest[:cut]
+            yield compose_accents(rest[:cut])
             rest = rest[cut:]
     if rest:
-        yield rest
+        yield compose_accents(rest)
 
 
 def _blocks(text: str | Path, encoding: str | None) -> Iterator[str]:
