@@ -9,6 +9,10 @@ demo: .venv/.installed
 	$(BIN)/python prepare_memmap.py
 	$(BIN)/torchrun train_pretrain.py config/pretrain_base.py
 	$(BIN)/torchrun train_dpo.py config/dpo_base.py --dpo_beta=5.0
+	$(BIN)/python evaluate.py config/evaluate_base.py
+	@echo "Above, the mean reward is pitch accuracy after tuning, and the baseline's is before."
+	@echo "Clips: out/demo_clips/baseline (before) and out/demo_clips/checkpoint (after)"
+	@echo "Report: out/dpo_ipo_beta5.0/report.html"
 
 test: .venv/.installed-test
 	$(BIN)/ruff check .

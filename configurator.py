@@ -10,10 +10,11 @@ import ast
 import difflib
 import inspect
 import math
+import os
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType, NoneType, UnionType
 from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
@@ -31,6 +32,8 @@ Whole = Annotated[int, _Rule("that is 0 or more", lambda value: value >= 0)]
 Positive = Annotated[float, _Rule("above 0", lambda value: value > 0)]
 NonNegative = Annotated[float, _Rule("that is 0 or more", lambda value: value >= 0)]
 Share = Annotated[float, _Rule("from 0 to below 1", lambda value: 0 <= value < 1)]
+Portion = Annotated[float, _Rule("above 0 and up to 1", lambda value: 0 < value <= 1)]
+Verbatim = Annotated[str, _Rule("as it is", lambda value: True)]  # no path, even if it starts with ~/
 Template = Annotated[str, _Rule("that isn't empty", bool)]  # {name} becomes that setting's value
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -55,6 +58,11 @@ class Config(dict[str, Any]):
         if name not in self:
             raise AttributeError(name)
         return self[name]
+
+    def refuse(self, names: Iterable[str], reason: str) -> None:
+        """Stop if any of these settings was given, since it would be ignored."""
+        if given := [name for name in names if name in self.given]:
+            raise UserError(f"{', '.join(given)} would have no effect, because {reason}. Leave it out.")
 
 
 class _Setting(NamedTuple):
@@ -88,11 +96,13 @@ def configure(
             config[name] = _convert(value, settings[name].kind, from_flag)
         except ValueError:
             raise UserError(f"{origin}: {name} must be {_describe(settings[name].kind)}, not {value!r}.") from None
+        if Verbatim not in _options(settings[name].kind) and str(config[name]).startswith("~/"):
+            config[name] = os.path.expanduser(config[name])  # which the shell doesn't do after `=`
         config.given = (*(other for other in config.given if other != name), name)
 
     files, flags = _split_arguments(sys.argv[1:], settings)
     for file in files:
-        for name, value, origin in _run_config_file(_find(file, Path(namespace["__file__"]).parent), config):
+        for name, value, origin in _run_config_file(_find(file, Path(namespace["__file__"]).parent), config, settings):
             assign(name, value, origin, from_flag=False)
     for name, text in flags:
         assign(name, text, f"--{name}", from_flag=True)
@@ -152,7 +162,7 @@ def _find(file: str, script_folder: Path) -> Path:
     raise UserError(f"'{file}' is not a config file, here or in {script_folder.resolve()}. {remedy}")
 
 
-def _run_config_file(path: Path, config: Config) -> Iterator[tuple[str, Any, str]]:
+def _run_config_file(path: Path, config: Config, known: Container[str]) -> Iterator[tuple[str, Any, str]]:
     """Yield what the file assigns. It can read the settings so far."""
     try:
         tree = ast.parse(path.read_bytes(), str(path))
@@ -164,11 +174,14 @@ def _run_config_file(path: Path, config: Config) -> Iterator[tuple[str, Any, str
     except Exception as error:
         line = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         raise UserError(f"{path}, line {line[-1] if line else 1}: {error!r}. Correct that line.") from None
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and node.id in scope:
-            value = scope[node.id]
-            if not node.id.startswith("_") and not isinstance(value, ModuleType) and not inspect.isfunction(value):
-                yield node.id, value, f"{path}, line {node.lineno}"
+    stores = (node for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
+    lines = {node.id: f", line {node.lineno}" for node in stores}
+    # Settings may also come from another file, by `exec` or `import *`; what else that brings is its own business.
+    others = [name for name in scope if name in known and name not in lines and scope[name] is not config.get(name)]
+    for name in (*others, *lines):
+        value = scope.get(name)
+        if name in scope and name[0] != "_" and not isinstance(value, ModuleType) and not inspect.isfunction(value):
+            yield name, value, f"{path}{lines.get(name, '')}"
 
 
 def _options(kind: Any) -> tuple[Any, ...]:

@@ -7,7 +7,6 @@ $ python prepare_memmap.py --input=pairs.jsonl --out_dir=data/pairs --like=out/p
 $ python prepare_memmap.py --inspect=data/pairs --block_size=256
 """
 
-import codecs
 import os
 import tempfile
 from collections.abc import Iterable
@@ -30,6 +29,7 @@ from utils.data.prepare.encoding import Encoder
 from utils.data.prepare.inputs import find_inputs, read_input
 from utils.data.prepare.inspection import inspect_folder
 from utils.data.prepare.layouts import renames_of
+from utils.data.prepare.records import Sampled
 from utils.data.prepare.report import Report
 from utils.data.prepare.survey import Survey
 from utils.data.prepare.tables import field_name
@@ -95,7 +95,7 @@ _FOR_FIXED_WIDTH = (*(field.name for field in fields(FixedWidth)), "data_coarse_
 
 @exit_on_user_error()
 def main() -> None:
-    folder = Path(input).expanduser() if isinstance(input, str) else None
+    folder = Path(input) if isinstance(input, str) else None
     if inspect:
         _allow_only(["inspect", "block_size", "input" if input else "out_dir"], "a folder is inspected")
         path = Path(inspect) if isinstance(inspect, str) else folder or Path(out_dir or "data/demo")
@@ -125,13 +125,22 @@ def _prepare(spec: str | list[str], folder: Path | None, like: str | None, check
     borrowed, inputs, report = _coding_of(like), find_inputs(spec), Report(skip_bad_rows)
     with closing(Survey(report, group_by and field_name(group_by), window_seconds)) as survey:
         for found in inputs:
+            n_before = survey.sample_rates.total()
             survey.add(found.name, read_input(found, encoding, renames_of(columns)))
+            if (n_unlisted := found.n_recordings - (survey.sample_rates.total() - n_before)) > 0:
+                report.notes.append(
+                    f"passed over {n_unlisted:,} recordings in {found.name} that no metadata file lists"
+                )
             if found.n_passed_over:
                 report.notes.append(f"passed over {found.n_passed_over:,} files of other kinds in {found.name}")
         was_split = survey.choose_splits(val_fraction, seed)
         assert survey.first
         side = survey.first.sides[0]
         has_waves = any(survey.sample_rates)
+        if isinstance(side, Sampled):
+            config.refuse(["tokenizer"], "sampled pairs hold their model's own ids")
+            like = like or survey.first.meta.get("sampled_from")
+            borrowed = _coding_of(like)
         if checks_settings:
             read = [*_ALWAYS, *_FOR_ROWS, *_tokenizer_settings(), *["val_fraction", "group_by"] * was_split]
             read += ["window_seconds"] * (survey.first.kind == "recordings")
@@ -146,6 +155,9 @@ def _prepare(spec: str | list[str], folder: Path | None, like: str | None, check
             audio_coder = borrowed.codec or (_codec(survey, report) if has_waves else None)
             sizes = audio_coder.streams if audio_coder else _sizes_of_codes(read_codes(side).shape[1])
         streams = Streams(text_codebook_size=text_coder.size, **sizes)
+        if isinstance(side, Sampled) and like:  # a model may have no codec, fewer streams than it, or spare ids
+            audio_coder, model = borrowed.codec, open_model(find_model(like, "like")).config
+            streams = Streams(**{field.name: getattr(model, field.name) for field in fields(Streams)})
         encoder = Encoder(text_coder, audio_coder, streams, encoding, window_seconds, _n_workers())
         folder = folder or Path("data") / inputs[0].name
         print(f"wrote {folder}", *write_data_folder(folder, survey, encoder, report), sep="\n  ")
@@ -164,6 +176,8 @@ def _adopt_fixed_width(folder: Path, target: Path) -> None:
     stated, borrowed = _stated_tokenizer(), _coding_of(like)
     read = [*_ALWAYS, *_FOR_CODES, *_FOR_FIXED_WIDTH, *(_tokenizer_settings() if stated else ["tokenizer_filename"])]
     _allow_only(read, f"{folder} holds fixed-width shards")
+    for name in (name for name in config.given if name.endswith("_filename") and not (folder / config[name]).exists()):
+        raise UserError(f"{name}={config[name]} isn't in {folder}. Correct it, or leave it out.")
     file = Path(tokenizer) if Path(tokenizer).is_file() else None if stated else folder / tokenizer_filename
     if file and not file.exists() and "tokenizer_filename" not in config.given:
         file = folder / "tokenizer.json"
@@ -259,8 +273,7 @@ def _codec_settings() -> list[str]:
 
 
 def _allow_only(names: list[str], reason: str) -> None:
-    if unread := [name for name in config.given if name not in names]:
-        raise UserError(f"{', '.join(unread)} would have no effect, because {reason}. Leave it out.")
+    config.refuse((name for name in config if name not in names), reason)
 
 
 def _check_limits() -> None:
@@ -269,7 +282,7 @@ def _check_limits() -> None:
     if codebook_size > 16_384 or coarse_n_codebooks > 63 or not 4_000 <= (sample_rate or 4_000) <= 48_000:
         raise UserError("The codec takes codebook_size to 16384, coarse_n_codebooks to 63, sample_rate 4000 to 48000.")
     try:
-        codecs.lookup(encoding or "utf-8")
+        "a".encode(encoding or "utf-8")
     except LookupError:
         raise UserError(f"Unknown encoding '{encoding}'. Try utf-8, utf-16 or cp1252.") from None
 

@@ -19,6 +19,7 @@ from utils.gpt_task import Inputs, open_inputs
 from utils.preference.losses import REFERENCE_FREE, LossType, check_loss_settings, log_probabilities, preference_loss
 from utils.preference.metrics import reward_metrics
 from utils.preference.reference import NoReference, Reference, load_reference, mean_losses
+from utils.report.page import write_report
 from utils.train.interfaces import Mean
 from utils.train.ranks import Ranks, join_ranks
 from utils.train.run import Run, start_run
@@ -118,6 +119,7 @@ def main() -> None:
                     loss, metrics = _objective(losses, reference.losses(batch), batch, weights, loss_clip_threshold)
                     step.backward(loss, metrics)
                 step.update()
+            write_report(config, ranks, inputs, GPT, is_dpo=True)
 
 
 def _reference(run: Run, ranks: Ranks, inputs: Inputs) -> Reference | NoReference:

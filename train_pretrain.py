@@ -14,6 +14,7 @@ from utils.data.batch import Batch
 from utils.errors import exit_on_user_error
 from utils.gpt_other_names import OTHER_NAMES, apply_other_names
 from utils.gpt_task import open_inputs
+from utils.report.page import write_report
 from utils.train.interfaces import Mean
 from utils.train.ranks import join_ranks
 from utils.train.run import start_run
@@ -56,6 +57,7 @@ global_every_n_layers: Whole = 0  # every such layer sees all positions in spite
 semantic_codebook_weight: Positive = 4.0  # of the semantic streams, against the coarse ones
 last_codebook_weight: NonNegative = 0.5  # weights fall from 1 to this within each group
 use_text_loss: bool = False  # also predict a recording's prompt
+text_dropout: Share = 0.0  # the share of recordings that train with no prompt, for guidance in sample.py
 z_loss_scale: NonNegative = 0.0  # of the squared log-partition, which keeps logits small; 1e-4 is usual
 # what trains
 lora_r: Whole | None = None  # an adapter's rank; None continues a preloaded adapter; 0 merges it and trains all
@@ -98,6 +100,7 @@ def main() -> None:
                     loss, metrics = _objective(run.model(batch, z_loss_scale), batch, weights)
                     step.backward(loss, metrics)
                 step.update()
+            write_report(config, ranks, inputs, GPT, is_dpo=False)
 
 
 if __name__ == "__main__":

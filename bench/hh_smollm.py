@@ -6,20 +6,15 @@ Of the file's first N_PAIRS, 36% are held out. The split is by conversation.
 """
 
 import json
-import math
 import sys
 from pathlib import Path
 
 from transformers import pipeline
 
 from bench.common import run_script
+from utils.preference.evaluation import share_with_interval
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def _wilson_interval(share: float, n: int, z: float = 1.96) -> tuple[float, float]:
-    centre, spread = share + z * z / (2 * n), z * math.sqrt(share * (1 - share) / n + z * z / (4 * n * n))
-    return (centre - spread) / (1 + z * z / n), (centre + spread) / (1 + z * z / n)
 
 
 def main() -> None:
@@ -33,7 +28,7 @@ def main() -> None:
 
     accuracy = json.loads((work / "run" / "summary.json").read_text())["val/reward_accuracy"]
     n_pairs = json.loads((work / "data" / "manifest.json").read_text())["rows"]["val"] // 2
-    low, high = _wilson_interval(accuracy, n_pairs)
+    low, high = share_with_interval(accuracy * n_pairs, n_pairs)["interval"]
     print(f"held-out reward accuracy: {accuracy:.1%} of {n_pairs} pairs (95% Wilson interval {low:.1%} to {high:.1%})")
     generate = pipeline("text-generation", str(work / "exported"))
     print(

@@ -10,6 +10,7 @@ import random
 import sys
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from bench.common import command, run_script, watch
 
@@ -32,7 +33,12 @@ def main() -> None:
     work.mkdir(parents=True, exist_ok=True)
     for n in (1_000, 1_000_000):
         data, run = work / f"data{n}", work / f"run{n}"
-        settings = {"data_dir": data, "preload_checkpoint": work / "model", "out_dir": run, "overwrite": True}
+        settings: dict[str, Any] = {
+            "data_dir": data,
+            "preload_checkpoint": work / "model",
+            "out_dir": run,
+            "overwrite": True,
+        }
         if not list(data.glob("*_cached_loss.json")):
             _write_pairs(work / "pairs.jsonl", n)
             run_script("prepare_memmap.py", input=work / "pairs.jsonl", out_dir=data, val_fraction=0.01)

@@ -26,7 +26,13 @@ def arguments(configs, settings):
     return [*map(str, configs), *(f"--{name}={value}" for name, value in settings.items())]
 
 
+def _quick(script, settings):
+    """A report takes longer than most tests' runs."""
+    return {"report": False} | settings if str(script).startswith("train_") else settings
+
+
 def _call(script, configs, settings):
+    settings = _quick(script, settings)
     out, err, status = io.StringIO(), io.StringIO(), 0
     path = str(ROOT / script)
     with (
@@ -64,7 +70,12 @@ def free_port():
 
 def command(script, *configs, ranks=None, **settings):
     torchrun = ["-m", "torch.distributed.run", f"--nproc_per_node={ranks}", f"--master_port={free_port()}"]
-    return [sys.executable, *(torchrun if ranks else []), str(ROOT / script), *arguments(configs, settings)]
+    return [
+        sys.executable,
+        *(torchrun if ranks else []),
+        str(ROOT / script),
+        *arguments(configs, _quick(script, settings)),
+    ]
 
 
 def spawn(script, *configs, env=None, **settings):
@@ -79,7 +90,7 @@ def spawn(script, *configs, env=None, **settings):
 
 def finish(process, status=0):
     try:
-        output = process.communicate(timeout=400)[0]
+        output = process.communicate(timeout=240)[0]
     finally:
         process.kill()
     assert process.returncode == status, output

@@ -40,6 +40,7 @@ def script(tmp_path):
         ("--compile=0 --compile --seed=1", "compile", True),
         ("--name=a=b", "name", "a=b"),
         ("--name=007", "name", "007"),
+        ("--name=~/a", "name", os.path.expanduser("~/a")),
         ("--seed 3", "seed", 3),
         ("--seed=9007199254740993", "seed", 9007199254740993),
         ("--size=1e4", "size", 10_000),
@@ -75,6 +76,8 @@ def test_files_apply_in_order_and_flags_win(script, tmp_path):
     (tmp_path / "b.py").write_text("dpo_beta = dpo_beta + seed")
     assert run(script("dpo_beta"), "a.py", "b.py").strip() == "7.0"
     assert run(script("dpo_beta"), "--dpo_beta=9", "a.py").strip() == "9.0"
+    (tmp_path / "c.py").write_text("exec(open('b.py').read())")
+    assert run(script("dpo_beta"), "--seed=1", "a.py", "c.py").strip() == "7.0"
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ def imports_of(module):
 
 
 def floor(module):
-    if module == "model" or module.startswith(("utils.preference", "utils.gpt")):
+    if module == "model" or module.startswith(("utils.preference", "utils.gpt", "utils.report")):
         return 1
     return 0 if module == "configurator" or module.startswith("utils") else 2
 

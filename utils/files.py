@@ -4,10 +4,12 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from utils.errors import UserError
 
@@ -62,6 +64,41 @@ def atomic(path: Path) -> Iterator[Path]:
 def write_json(path: Path, value: Any) -> None:
     with atomic(path) as draft:
         draft.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+
+
+def write_jsonl(path: Path, rows: Iterable[Any]) -> None:
+    with atomic(path) as draft, draft.open("w") as file:
+        file.writelines(json.dumps(row, default=str) + "\n" for row in rows)
+
+
+def read_whole_lines(path: Path) -> list[bytes]:
+    """Of a file that is appended to, without a last line that a kill cut short."""
+    return (
+        [line for line in path.read_bytes().splitlines(keepends=True) if line.endswith(b"\n")] if path.exists() else []
+    )
+
+
+def append_lines(path: Path, rows: Iterable[Any]) -> None:
+    """Append JSON lines, in place of any that a kill cut short, and wait until they are on disk."""
+    with path.open("a+b") as file:
+        if file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n":
+            file.truncate(sum(map(len, read_whole_lines(path))))
+        file.write("".join(json.dumps(row, default=str) + "\n" for row in rows).encode())
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def sole_writer(folder: Path, active: bool = True) -> Iterator[None]:
+    """Make a folder and lock it, if `active`. The system frees the lock when its holder dies."""
+    with ExitStack() as held:
+        if active:
+            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                held.enter_context(FileLock(folder / ".lock").acquire(blocking=False))
+            except Timeout:
+                raise UserError(f"Another run is writing to {folder}. Wait for it, or use a new out_dir.") from None
+        yield
 
 
 def read_json(path: Path, newest_format: int | None = None) -> dict[str, Any]:

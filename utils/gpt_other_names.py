@@ -76,7 +76,8 @@ def check_other_names(config: Config, model: GPTConfig, data: Data | None, say: 
             raise UserError(f"{name}={config[name]}, but the data and the model have {values[0]}. Correct the setting.")
     unused = [*_NO_EFFECT, *(name for name in (*_FIXED_WIDTH, *_RATES) if name not in actual)]
     unused += [name for name, (setting, *_) in _SPELLINGS.items() if setting not in config]
-    if given := [name for name in unused if name in config]:
+    unused += [] if model.audio_streams else ["semantic_codebook_weight", "last_codebook_weight"]
+    if given := [name for name in unused if name in config.given]:
         say(f"note: these settings have no effect here: {', '.join(given)}")
 
 

@@ -11,7 +11,7 @@ import torch
 from configurator import Config
 from utils.data.coding import Coding
 from utils.data.dummy import dummy_data
-from utils.data.examples import Examples, Rows, Windows
+from utils.data.examples import Examples, Rows, Windows, examples_of
 from utils.data.folder import Data, hash_shards, is_data_folder, open_data
 from utils.data.layout import Layout
 from utils.data.selection import describe_filter, parse_weights, read_filter, select
@@ -56,7 +56,7 @@ def open_inputs(config: Config, ranks: Ranks, build: Callable[[GPTConfig], Any],
     architecture = settle_architecture(config, config.given, streams, frame_rate, preloaded, config.preload_strict)
     check_other_names(config, architecture, data, ranks.say)
     if data and stored and config.preload_strict:
-        _require_same_coding(data, stored)
+        data.coding.require_same(stored.coding, data.path, stored.path)
     layout = architecture
     if paired:  # DPO has no dropout, and scores the continuation alone: a prompt's loss is the same on both sides
         architecture = replace(architecture, dropout=0.0)
@@ -83,7 +83,7 @@ def open_inputs(config: Config, ranks: Ranks, build: Callable[[GPTConfig], Any],
     is_staged = bool(config.local_data_shard_dir) and not config.dry_run
     local = _stage(data, Path(config.local_data_shard_dir), config.allow_data_shard_reuse, ranks) if is_staged else data
     train, filter_fingerprint = _training_examples(config, ranks, data, local, layout, paired)
-    val = _examples(local, "val", layout, paired)
+    val = examples_of(local, "val", layout, paired).scorable()
     by_dataset = {f"val/{name}": val.split.index["dataset"] == i for i, name in enumerate(data.datasets)}
 
     base_model = (stored.base_model or config.preload_checkpoint) if stored else None
@@ -111,7 +111,10 @@ def open_inputs(config: Config, ranks: Ranks, build: Callable[[GPTConfig], Any],
         preloaded_from=origin,
         is_staged=is_staged and not config.debug_val_only,
     )
-    splits = {split: _examples(data, split, layout, paired) for split in data.splits}
+    splits = {split: examples_of(data, split, layout, paired) for split in data.splits}
+    for split, examples in splits.items():
+        if n_dropped := len(examples) - len(examples.scorable()):
+            ranks.say(f"dropped {n_dropped:,} {split} pairs whose context fills t_audio={layout.t_audio}")
     return Inputs(task, layout, data, splits, start | ({"seed": config.seed} if new else {}))
 
 
@@ -157,16 +160,6 @@ def _open_data(config: Config, ranks: Ranks, paired: bool, has_model: bool) -> D
     return data
 
 
-def _require_same_coding(data: Data, stored: StoredModel) -> None:
-    for part in ("tokenizer", "codec"):
-        ours, theirs = getattr(data.coding, part), getattr(stored.coding, part)
-        if ours and theirs and ours.fingerprint != theirs.fingerprint:
-            raise UserError(
-                f"The data in {data.path} has another {part} ({ours.fingerprint}) than the model in {stored.path} "
-                f"({theirs.fingerprint}), so its ids mean other things. Prepare it with --like={stored.path}."
-            )
-
-
 def _settle_adapter(config: Config, stored: StoredModel | None) -> Adapter | None:
     adapter = settle_adapter(config.lora_r, config.lora_alpha, config.lora_targets, stored.adapter if stored else None)
     if adapter and not stored and not config.dry_run:
@@ -190,20 +183,16 @@ def _training_examples(
             raise UserError("filtered_indices_path lists training rows, which debug_val_only doesn't read. Drop one.")
         is_kept = read_filter(Path(config.filtered_indices_path), data)
         ranks.say(describe_filter(is_kept, data))
-    every = _examples(local, "val" if config.debug_val_only else "train", layout, paired, config.seed)
+    every = examples_of(local, "val" if config.debug_val_only else "train", layout, paired, config.seed).scorable()
+    if config.get("text_dropout"):
+        if not layout.audio_streams or not isinstance(every, Rows):
+            raise UserError("text_dropout hides the prompts of recordings, and this data is text. Leave it out.")
+        every = replace(every, text_dropout=config.text_dropout)
     train = select(every, is_kept, parse_weights(config.weights_multiplier, list(data.datasets)), config.seed)
     if max(ranks.gather(len(train))) == 0:
-        raise UserError(f"No {every.split.name} rows of {data.path} are left to train on. Check weights_multiplier.")
+        raise UserError(
+            f"No {every.split.name} rows of {data.path} are left to train on. Check weights_multiplier and t_audio."
+        )
     if share_cut := every.share_cut():
         ranks.say(f"{share_cut:.1%} of training rows are cut to fit block_size={layout.block_size}")
     return train, None if is_kept is None else fingerprint(is_kept.tobytes().hex())
-
-
-def _examples(data: Data, split: str, layout: Layout, paired: bool, seed: int | None = None) -> Rows | Windows:
-    tokenizer = data.coding.tokenizer
-    end_id, bos_id = (tokenizer.end_id, tokenizer.bos_id) if tokenizer else (0, None)
-    if data.kind == "corpus":
-        return Windows(data.splits[split], layout, end_id, seed)
-    if paired:  # no seed: the reference was scored on each row's start
-        return Rows(data.splits[split], layout, end_id, bos_id, None, "pairs")
-    return Rows(data.splits[split], layout, end_id, bos_id, seed, "chosen" if data.kind == "pairs" else "rows")

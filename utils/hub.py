@@ -2,8 +2,10 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 from utils.errors import UserError
+from utils.extras import require
 
 SETTINGS_FILES = [
     "config.json",
@@ -19,6 +21,27 @@ def is_hub_id(name: str) -> bool:
     """`owner/name`, unless it looks like a path that is merely missing."""
     owner = name.partition("/")[0]
     return bool(re.fullmatch(r"\w[\w-]*/\w[\w.-]*", name)) and owner not in ("out", "data") and not Path(owner).exists()
+
+
+def load_from_transformers(kind: str, name: str, setting: str, **options: Any) -> Any:
+    """`kind` is one of its Auto classes. Only safetensors weights are read, and no code."""
+    transformers = require("transformers", f"{setting}={name}")
+    transformers.logging.set_verbosity_error()  # it would list every weight that this use leaves out
+    transformers.logging.disable_progress_bar()
+    folder = (
+        download(name, ["*.json", "*.txt", "*.model", "*.jinja", "model*.safetensors"], setting)
+        if is_hub_id(name)
+        else Path(name)
+    )
+    if not (folder / "config.json").exists():
+        raise UserError(
+            f"{setting}={name} holds no transformers model. Give its folder, or a hub id such as owner/name."
+        )
+    safely = {"use_safetensors": True} if "Model" in kind else {}
+    try:
+        return getattr(transformers, kind).from_pretrained(folder, trust_remote_code=False, **safely | options)
+    except (OSError, ValueError) as error:
+        raise UserError(f"{setting}={name} can't be loaded as an {kind}: {str(error).splitlines()[0]:.200}") from None
 
 
 def download(name: str, patterns: list[str], setting: str) -> Path:

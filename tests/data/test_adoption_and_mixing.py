@@ -78,7 +78,7 @@ def test_given_an_out_dir_nothing_is_written_beside_the_shards(fixed_width, tmp_
     assert snapshot(folder) == before and sorted(os.listdir(folder)) == sorted(path.name for path in before)
     assert summary(tmp_path / "run")["n_tokens"] == 2 * sum(len(clip) + 1 for clip in clips)
     assert {"val/good/loss_coarse_0", "val/bad/loss"} <= metrics(tmp_path / "run")[0].keys()
-    assert "all 9 files" in run("prepare_memmap.py", inspect=data.path)
+    assert "are as they were prepared" in run("prepare_memmap.py", inspect=data.path)
 
 
 @pytest.mark.parametrize(
@@ -102,11 +102,28 @@ def test_a_users_config_with_every_name_runs_unedited(fixed_width, tmp_path):
     run("train_dpo.py", "config/dpo_music.py", "mine.py")
     folder = tmp_path / "out" / "music_sigmoid_beta5.0"
     config = json.loads((folder / "config.json").read_text())
-    assert (config["seed"], config["shuffle_data"], config["dtype"]) == (1342, True, "auto")
+    assert (config["seed"], config["shuffle_data"], config["dtype"]) == (1342, True, "float32")
     assert metrics(folder)[0]["train/loss"] == pytest.approx(np.log(2), abs=1e-5)
     mismatches = {"coarse_vocab_size": 128, "text_pad_token": 3, "semantic_rate_hz": 50, "t_data_memmap": 9}
     for name, value in (mismatches | {"val_filename": "x", "use_hoot": True, "output_paradigm": "diffusion"}).items():
         assert f"{name}={value}" in refused("train_dpo.py", "config/dpo_music.py", "mine.py", **{name: value})
+
+
+def test_changed_metas_ask_for_a_new_adoption_and_a_named_file_must_exist(fixed_width):
+    folder = fixed_width[0]
+    assert "nope.json isn't in" in refused("prepare_memmap.py", input=folder, train_info_filename="nope.json", **SIZES)
+    run("prepare_memmap.py", input=folder, **SIZES)
+    write_jsonl(folder / "metas_tr.jsonl", [{"text": "other"}] * 10)
+    assert "metas_tr.jsonl has changed" in refused("train_pretrain.py", data_dir=folder)
+
+
+def test_pairs_whose_context_fills_the_row_are_dropped_and_counted(fixed_width, tmp_path):
+    folder = fixed_width[0]
+    write_jsonl(folder / "metas_val.jsonl", [{"text": "a", "n_context": n} for n in (1, 1, 1, 8)])
+    run("prepare_memmap.py", input=folder, pairs=True, loss_start_field="n_context", **SIZES)
+    run("train_pretrain.py", data_dir=folder, out_dir="run", **TINY | {"t_audio": 8})
+    assert "dropped 1 val pairs" in run("train_dpo.py", data_dir=folder, preload_checkpoint="run", out_dir="dpo")
+    assert metrics(tmp_path / "dpo")[0]["val/chosen_loss"] > 3
 
 
 def test_nanogpts_shards_are_adopted_and_its_pickle_runs_no_code(tmp_path):

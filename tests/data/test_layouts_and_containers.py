@@ -83,6 +83,17 @@ def test_another_encoding_works_once_it_is_named(tmp_path):
     assert texts_of(prepare("in.csv", tmp_path / "out", val_fraction=0, encoding="utf-16")) == expected_texts(ROWS)
 
 
+def test_a_prompt_is_never_left_out_silently(tmp_path):
+    (tmp_path / "in.csv").write_text("\ufeffprompt,chosen,rejected\na,b,c\n")
+    assert texts_of(prepare("in.csv", tmp_path / "out", encoding="utf-8"))[0] == ["a", "c$"]
+    (tmp_path / "in.csv").write_text("user_message,chosen,rejected\na,b,c\n")
+    assert "but has user_message" in refused("prepare_memmap.py", input="in.csv")
+    write_jsonl(tmp_path / "in.jsonl", [{"prompt": "a", "input": "b", "output": "c"}])
+    assert "both 'prompt' and 'input'" in refused("prepare_memmap.py", input="in.jsonl")
+    write_jsonl(tmp_path / "in.jsonl", [{"chosen": "a", "rejected": "b"}, *ROWS])
+    assert "line 1: only some" in refused("prepare_memmap.py", input="in.jsonl", skip_bad_rows=True)
+
+
 def test_a_folder_or_glob_is_read_in_name_order(tmp_path):
     (tmp_path / "in").mkdir()
     write_jsonl(tmp_path / "in" / "b.jsonl", ROWS[1:])
@@ -118,6 +129,12 @@ def test_the_nine_real_layouts_agree(real_data, tmp_path, tokenizer):
     ("rows", "expected"),
     [
         ([{"text": "a b", "label": 3}], [["", "a b$"]]),
+        ([{"prompt": "a", "system": None, "completion": "b"}], [["a", "b$"]]),
+        ([{"instruction": "h", "context": "i", "response": "b"}], [[ASKED.replace("hi", "h\ni"), " b$"]]),
+        (
+            [{"system": "s", "chosen": [HI, said("a")], "rejected": [HI, said("b")]}],
+            [[f"\n\nSystem: s{ASKED}", f" {x}$"] for x in "ba"],
+        ),
         ([{"prompt": "a", "completion": "b"}], [["a", "b$"]]),
         ([{"instruction": "hi", "input": "", "output": "b"}], [[ASKED, " b$"]]),
         ([{"messages": [HI, said("a"), HI, said("b"), HI]}], [[ASKED, " a", ASKED, " b$"]]),

@@ -36,7 +36,9 @@ def test_tuning_follows_a_plain_training_loop(audio, dpo, reduction):
         )
         return -(mean if reduction == "mean" else total), mean
 
-    threshold = sum(sorted(score(reference, row)[1].item() for row in range(1, 24, 2))[8:10]) / 2
+    by_step = torch.stack([score(reference, row)[1] for row in range(1, 24, 2)]).view(3, 4)
+    threshold = by_step.amin(dim=1).max().item() + 0.02  # every step keeps a pair
+    assert by_step.max() > threshold + 0.02
     dpo |= {"data_dir": audio / "pairs", "preload_checkpoint": audio / "run", "shuffle_data": False, "min_lr": 1e-3}
     objective = {"logp_reduction": reduction, "sft_loss_scale": 0.3, "loss_clip_threshold": threshold, "dpo_beta": 2}
     run("train_dpo.py", **dpo | objective | {"batch_size": 4, "gradient_accumulation_steps": 2, "weight_decay": 0.5})

@@ -129,8 +129,8 @@ def test_a_lack_of_memory_shows_at_start_up_and_names_the_settings(pretrain):
 
 
 def test_a_step_that_is_not_finite_is_never_applied(pretrain, audio):
-    output = run("train_pretrain.py", **pretrain, preload_checkpoint=audio / "run", z_loss_scale=1e38)
-    assert "step 5 isn't finite" in output
+    message = refused("train_pretrain.py", **pretrain, preload_checkpoint=audio / "run", z_loss_scale=1e38)
+    assert "No step was finite" in message
     torch.testing.assert_close(weights(pretrain["out_dir"]), weights(audio / "run"), atol=0, rtol=0)
     endless = {"max_iters": 99, "preload_checkpoint": audio / "run", "z_loss_scale": 1e38}
     assert "in a row weren't finite" in refused("train_pretrain.py", **pretrain | endless)

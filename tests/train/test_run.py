@@ -66,6 +66,18 @@ def test_validation_loss_is_the_plain_models_and_eval_only_changes_nothing(audio
     assert snapshot(pretrain["out_dir"]) == before
 
 
+def test_eval_only_needs_a_model_and_never_clears_a_crashed_run(pretrain):
+    assert "finds no run" in refused("train_pretrain.py", **pretrain, eval_only=True)
+    run("train_pretrain.py", **pretrain)
+    for name in ("model", "checkpoints"):
+        shutil.rmtree(pretrain["out_dir"] / name)
+    before = snapshot(pretrain["out_dir"])
+    assert "--preload_checkpoint" in refused("train_pretrain.py", **pretrain, eval_only=True)
+    assert "seed was" in refused("train_pretrain.py", **pretrain, seed=1)
+    assert snapshot(pretrain["out_dir"]) == before
+    run("train_pretrain.py", **pretrain)
+
+
 def test_the_schedule_warms_up_then_follows_a_cosine(pretrain):
     run(
         "train_pretrain.py",
@@ -80,12 +92,12 @@ def test_the_schedule_warms_up_then_follows_a_cosine(pretrain):
 
 
 def test_best_is_the_model_with_the_lowest_validation_loss(pretrain, tmp_path):
-    (tmp_path / "t.txt").write_text("ab" * 450 + "ba" * 10 + "aabb" * 20)  # the end, held out, breaks the pattern
+    (tmp_path / "t.txt").write_text("ab" * 450 + "a" * 100)  # the end, held out, breaks the pattern
     run("prepare_memmap.py", input=tmp_path / "t.txt", out_dir=tmp_path / "d")
     pretrain |= {"data_dir": tmp_path / "d"}
-    run("train_pretrain.py", **pretrain | {"max_iters": 50, "eval_interval": 5, "learning_rate": 0.03})
+    run("train_pretrain.py", **pretrain | {"max_iters": 60, "eval_interval": 2, "learning_rate": 0.01})
     losses = [row["val/loss"] for row in metrics(pretrain["out_dir"]) if "val/loss" in row]
-    assert min(losses) < losses[-1]
+    assert min(losses) < losses[-1] - 0.1
     best = {"preload_checkpoint": pretrain["out_dir"] / "best", "out_dir": tmp_path / "again", "eval_only": True}
     run("train_pretrain.py", **pretrain | best)
     assert metrics(tmp_path / "again")[0]["val/loss"] == pytest.approx(min(losses))
@@ -193,8 +205,8 @@ def test_full_size_configs_pass_a_dry_run_with_no_files(script, tmp_path):
 
 def test_every_shipped_config_holds_only_known_settings():
     for path in ROOT.glob("config/*.py"):
-        script = "train_dpo.py" if path.name.startswith("dpo") else "train_pretrain.py"
-        assert "dry_run must be" in refused(script, path, dry_run="maybe"), path  # flags are read last
+        script = {"dpo": "train_dpo.py", "evaluate": "evaluate.py"}.get(path.name.split("_")[0], "train_pretrain.py")
+        assert "seed must be" in refused(script, path, seed="x"), path  # flags are read last
 
 
 def test_debugging_data_replaces_the_training_rows(pretrain, dpo, tmp_path):

@@ -21,7 +21,7 @@ from utils.audio.kmeans import kmeans, nearest, sample_frames
 from utils.files import fingerprint
 
 _FRAME_RATE = 25
-_GRIFFIN_LIM_ROUNDS = 48
+_GRIFFIN_LIM_ROUNDS = 32
 _SYNTHESIS_STEPS = 4  # Griffin-Lim needs more overlap than the stored frames have
 
 
@@ -43,6 +43,10 @@ class _MelFrames:
         centres = spacing * torch.arange(1, self.n_mels + 1)
         return F.normalize((1 - (mel - centres[:, None]).abs() / spacing).clamp(min=0), p=1, dim=1)
 
+    @cached_property
+    def _inverse_filters(self) -> Tensor:
+        return torch.linalg.pinv(self._filters)
+
     def _stft(self, wave: Tensor, hop: int) -> Tensor:
         taper = torch.hann_window(self.window)
         return torch.stft(wave, self.window, hop, window=taper, pad_mode="constant", return_complex=True)
@@ -59,10 +63,10 @@ class _MelFrames:
         padded = torch.cat([frames, frames[-1:]]).T[None]
         smooth = F.interpolate(padded, size=length // hop + 1, mode="linear", align_corners=True)[0]
         mels = (smooth.exp() - self.floor).clamp(min=0)
-        magnitude = (torch.linalg.pinv(self._filters) @ mels).clamp(min=0) * (self.window / 4)
+        magnitude = (self._inverse_filters @ mels).clamp(min=0) * (self.window / 4)
 
         def wave_of(spectrum: Tensor) -> Tensor:
-            with_phase = torch.polar(magnitude, spectrum.angle())
+            with_phase = magnitude * spectrum.sgn()
             return torch.istft(with_phase, self.window, hop, window=torch.hann_window(self.window), length=length)
 
         guess = previous = torch.randn(magnitude.shape, dtype=torch.cfloat, generator=torch.Generator().manual_seed(0))

@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
+from utils.errors import UserError
+
 _SAMPLE_RATE = 16_000
 _NOTE_SECONDS = 0.16
 _SEMITONES_FROM_A4 = {"C": 3, "D": 5, "E": 7, "F": 8, "G": 10, "A": 12, "B": 14}
@@ -41,6 +43,22 @@ def write_melodies(folder: Path, seed: int) -> tuple[Path, Path]:
             }
             print(json.dumps(pair), file=file)
     return folder / "metadata.csv", folder / "pairs.jsonl"
+
+
+def pitch_accuracy(wave: np.ndarray, sample_rate: int, prompt: str) -> float:
+    """The share of the prompt's notes that are the nearest to the loudest frequency in their time slot."""
+    notes, slot = prompt.split(), round(_NOTE_SECONDS * sample_rate)
+    if not notes or set(notes) - _SEMITONES_FROM_A4.keys():
+        raise UserError(f"The pitch reward is for the demo's prompts, such as 'C E G A', not {prompt!r:.60}.")
+    n_right = 0
+    for i, note in enumerate(notes):
+        middle = wave[i * slot + slot // 8 : (i + 1) * slot - slot // 8]
+        if len(middle) > slot // 2 and np.abs(middle).max() > 1e-3:
+            hertz = max(1, int(np.abs(np.fft.rfft(middle * np.hanning(len(middle)), sample_rate)).argmax()))
+            heard = 12 * np.log2(hertz / 440)
+            nearest = min(_SEMITONES_FROM_A4, key=lambda name: abs(_SEMITONES_FROM_A4[name] - heard))
+            n_right += nearest == note and abs(_SEMITONES_FROM_A4[note] - heard) < 1
+    return float(n_right / len(notes))
 
 
 def _play(notes: list[str], timbre: float) -> np.ndarray:

@@ -19,8 +19,8 @@ from utils.audio.kmeans import kmeans, nearest, sample_frames
 from utils.audio.recordings import resample
 from utils.errors import UserError
 from utils.extras import require
-from utils.files import fingerprint, read_json
-from utils.hub import download, is_hub_id
+from utils.files import fingerprint
+from utils.hub import load_from_transformers
 
 _ENCODER_RATE = 16_000
 _ENCODER_SECONDS = 20  # at a time: its attention is quadratic
@@ -34,22 +34,12 @@ class _Network:
 
     @classmethod
     def fetch(cls, name: str, setting: str, model_types: tuple[str, ...], **changes: Any) -> "_Network":
-        transformers = require("transformers", setting)
-        folder = download(name, ["*.json", "*.safetensors"], setting) if is_hub_id(name) else Path(name)
-        found = read_json(folder / "config.json").get("model_type") if (folder / "config.json").exists() else None
-        if found not in model_types:
-            raise UserError(
-                f"{setting}={name} holds {found or 'no model'}. Give a folder or hub id of {', '.join(model_types)}."
-            )
-        if changes.get("num_hidden_layers", 0) > read_json(folder / "config.json").get("num_hidden_layers", 12):
-            raise UserError(
-                f"{setting}={name} has fewer than {changes['num_hidden_layers']} layers. Lower semantic_layer."
-            )
-        transformers.logging.set_verbosity_error()  # it would list every weight of the layers that are left out
-        try:
-            model = transformers.AutoModel.from_pretrained(folder, dtype=torch.float32, use_safetensors=True, **changes)
-        except OSError as error:
-            raise UserError(f"{setting}={name} can't be loaded ({error}). It needs safetensors weights.") from None
+        stored = load_from_transformers("AutoConfig", name, setting)
+        if stored.model_type not in model_types:
+            raise UserError(f"{setting}={name} is a {stored.model_type}. Give one of {', '.join(model_types)}.")
+        if changes and changes["num_hidden_layers"] > stored.num_hidden_layers:
+            raise UserError(f"{setting}={name} has {stored.num_hidden_layers} layers. Lower semantic_layer.")
+        model = load_from_transformers("AutoModel", name, setting, dtype=torch.float32, **changes)
         tensors = {key: value.contiguous().clone() for key, value in model.state_dict().items()}
         if "masked_spec_embed" in tensors:  # serves only in pretraining, and is random where a checkpoint lacks it
             tensors["masked_spec_embed"].zero_()

@@ -45,14 +45,18 @@ def cut_into_windows(clip: Clip, seconds: float | None) -> tuple[int, list[Clip]
 
 
 def read_recording(clip: Clip, sample_rate: int) -> np.ndarray:
+    wave = resample(*read_at_own_rate(clip), sample_rate)
+    return wave if len(wave) else np.zeros(1, np.float32)
+
+
+def read_at_own_rate(clip: Clip) -> tuple[np.ndarray, int]:
     try:
         channels, rate = soundfile.read(clip.path, start=clip.start, stop=clip.stop, dtype="float32", always_2d=True)
     except soundfile.SoundFileError as error:
         raise UserError(f"{clip.path} can't be decoded ({error}). Replace it, or remove its row.") from None
     if not np.isfinite(channels).all():
         raise UserError(f"{clip.path} holds samples that aren't numbers. Replace it, or remove its row.")
-    wave = resample(channels.mean(axis=1), rate, sample_rate)
-    return wave if len(wave) else np.zeros(1, np.float32)
+    return channels.mean(axis=1), rate
 
 
 def resample(wave: np.ndarray, rate: int, new_rate: int) -> np.ndarray:

@@ -6,6 +6,7 @@ from pathlib import Path
 from utils.audio.codec import Codec
 from utils.audio.storage import load_codec, save_codec
 from utils.data.tokenizer import Tokenizer, load_tokenizer
+from utils.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,20 @@ class Coding:
     @classmethod
     def load(cls, folder: Path) -> "Coding":
         return cls(load_tokenizer(folder) if (folder / "tokenizer.json").exists() else None, load_codec(folder))
+
+    @property
+    def fingerprint(self) -> str:
+        return "-".join(part.fingerprint for part in (self.tokenizer, self.codec) if part)
+
+    def require_same(self, models: "Coding", data_path: Path, model_path: Path) -> None:
+        """Call this on the data's coding, with the model's."""
+        for part in ("tokenizer", "codec"):
+            ours, theirs = getattr(self, part), getattr(models, part)
+            if ours and theirs and ours.fingerprint != theirs.fingerprint:
+                raise UserError(
+                    f"The data in {data_path} has another {part} ({ours.fingerprint}) than the model in {model_path} "
+                    f"({theirs.fingerprint}), so its ids mean other things. Prepare it with --like={model_path}."
+                )
 
     def save(self, folder: Path) -> None:
         if self.tokenizer:

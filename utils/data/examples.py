@@ -11,6 +11,7 @@ from typing import Literal, Self
 import numpy as np
 
 from utils.data.batch import Batch, pack
+from utils.data.folder import Data
 from utils.data.layout import Layout, Row, audio_row, text_row, text_rows
 from utils.data.order import shuffled
 from utils.data.shards import Split
@@ -80,6 +81,9 @@ class Windows(Examples):
     def largest(self, n: int) -> list[Row]:
         return [row for i in range(min(n, len(self))) for row in self.rows(i, 0)]
 
+    def scorable(self) -> Self:
+        return self
+
     def share_cut(self) -> float:
         return 0.0
 
@@ -115,6 +119,7 @@ class Rows(Examples):
     seed: int | None  # draws a window of a long recording; None keeps its start
     take: Literal["rows", "pairs", "chosen"] = "rows"
     members: np.ndarray | None = None  # the rows or pairs to read; None: all
+    text_dropout: float = 0.0
 
     def __len__(self) -> int:
         return len(self.split) // self._stride if self.members is None else len(self.members)
@@ -125,7 +130,20 @@ class Rows(Examples):
 
     def only(self, is_kept: np.ndarray) -> Self:
         """`is_kept` has an entry for each stored row."""
-        return replace(self, members=np.flatnonzero(is_kept[:: self._stride]))
+        is_kept = is_kept[:: self._stride]
+        return replace(
+            self, members=np.flatnonzero(is_kept) if self.members is None else self.members[is_kept[self.members]]
+        )
+
+    def scorable(self) -> Self:
+        """Without the pairs of recordings in which a side's context fills the row, and leaves it nothing to score."""
+        if (
+            not (self.is_paired and self.layout.audio_streams)
+            or self.split.spans[:, 0].max(initial=0) < self.layout.max_frames
+        ):
+            return self
+        has_room = self.split.spans[self.split.index["span_start"], 0] < self.layout.max_frames
+        return self.only(has_room.reshape(-1, 2).all(axis=1).repeat(2))
 
     def rows(self, i: int, epoch: int) -> list[Row]:
         stored = [self.split[row] for row in self._stored_rows(np.array([i]))[0]]
@@ -133,10 +151,13 @@ class Rows(Examples):
             return text_rows(stored, self.layout.block_size, self.end_id, self.bos_id)
         rows = []
         for row in stored:
-            spare = len(row.frames) - self.layout.max_frames
-            is_drawn = self.seed is not None and spare > 0
-            first = np.random.default_rng([self.seed or 0, epoch, row.number]).integers(spare + 1) if is_drawn else 0
-            rows.append(audio_row(self.layout, row, int(first)))
+            first, spare = 0, len(row.frames) - self.layout.max_frames
+            if self.seed is not None and (spare > 0 or self.text_dropout):
+                rng = np.random.default_rng([self.seed, epoch, row.number])
+                first = int(rng.integers(max(0, spare) + 1))
+                if rng.random() < self.text_dropout:
+                    row = row._replace(prompt=row.prompt[: self.bos_id is not None])
+            rows.append(audio_row(self.layout, row, first))
         return rows
 
     def largest(self, n: int) -> list[Row]:
@@ -205,3 +226,13 @@ class Mixture(Examples):
     def _starts(self) -> list[int]:
         counts = (len(part) * weight for part, weight in zip(self.parts, self.weights, strict=True))
         return [0, *itertools.accumulate(max(1, round(count)) if count else 0 for count in counts)]
+
+
+def examples_of(data: Data, split: str, layout: Layout, paired: bool, seed: int | None = None) -> Rows | Windows:
+    tokenizer = data.coding.tokenizer
+    end_id, bos_id = (tokenizer.end_id, tokenizer.bos_id) if tokenizer else (0, None)
+    if data.kind == "corpus":
+        return Windows(data.splits[split], layout, end_id, seed)
+    if paired:  # no seed: the reference was scored on each row's start
+        return Rows(data.splits[split], layout, end_id, bos_id, None, "pairs")
+    return Rows(data.splits[split], layout, end_id, bos_id, seed, "chosen" if data.kind == "pairs" else "rows")

@@ -7,14 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from utils.audio.storage import load_codec
 from utils.data.coding import Coding
 from utils.data.shards import SUFFIXES, Split, checksum, file_names
 from utils.data.tokenizer import load_tokenizer
 from utils.errors import UserError
-from utils.files import fingerprint, flush_to_disk, read_json, remove, write_json
+from utils.files import fingerprint, flush_to_disk, read_json, remove, sole_writer, write_json
 
 _FORMAT = 1
 _MANIFEST = "manifest.json"
@@ -35,10 +33,10 @@ class Data:
 
 
 def is_data_folder(path: Path, whole: bool = False, adopted: bool = True) -> bool:
-    if not (path / _MANIFEST).is_file():
-        return False
-    manifest = read_json(path / _MANIFEST) if whole or not adopted else {}
-    return not manifest.get("unfinished") and (adopted or "adopted" not in manifest)
+    manifest = read_json(path / _MANIFEST) if _looks_like_ours(path / _MANIFEST) else None
+    return (
+        manifest is not None and not (whole and manifest.get("unfinished")) and (adopted or "adopted" not in manifest)
+    )
 
 
 def hash_shards(path: Path) -> str:
@@ -46,16 +44,20 @@ def hash_shards(path: Path) -> str:
     manifest = _read_manifest(path)
     known = read_json(path / _STAMPS).get("files", {}) if (path / _STAMPS).exists() else {}
     records, stamps = _records(manifest), {}
-    for name in _shard_names(manifest):
+    sources = manifest.get("sources", {})
+    for name in (*_shard_names(manifest), *sources):
         file = path / name
-        _require_size(file, records[name]["size"])
+        if name not in sources:
+            _require_size(file, records[name]["size"])
         stamps[name] = known[name] if known.get(name, [])[:2] == _stamp(file) else [*_stamp(file), checksum(file)]
         if stamps[name][2] != records[name]["checksum"]:
+            if name in sources:
+                raise UserError(f"{file} has changed since the shards were adopted. Run prepare_memmap.py again.")
             print(f"warning: {file} has changed since it was prepared; it counts as new data", flush=True)
     if stamps != known:
         with suppress(OSError):  # only saves time: a read-only folder is hashed again
             write_json(path / _STAMPS, {"format": _FORMAT, "files": stamps})
-    return fingerprint([manifest["kind"], manifest["streams"], [stamp[2] for stamp in stamps.values()]])
+    return fingerprint([manifest["kind"], manifest["streams"], [stamps[name][2] for name in _shard_names(manifest)]])
 
 
 def verify_checksums(path: Path) -> int:
@@ -95,13 +97,8 @@ def new_data_folder(path: Path, manifest: dict[str, Any]) -> Iterator[Path]:
     The caller may add to `manifest` until the block ends.
     """
     is_new = not path.exists()
-    path.mkdir(parents=True, exist_ok=True)
     draft = path / ".partial"
-    try:
-        lock = FileLock(path / ".lock").acquire(blocking=False)
-    except Timeout:
-        raise UserError(f"Another process is preparing {path}. Wait for it, or choose another out_dir.") from None
-    with lock:
+    with sole_writer(path):
         remove(draft)
         draft.mkdir()
         try:
@@ -116,6 +113,8 @@ def new_data_folder(path: Path, manifest: dict[str, Any]) -> Iterator[Path]:
 def _require_ours(path: Path, names: list[str]) -> set[str]:
     """Refuse to replace a file that no manifest of ours lists, and return those that one does."""
     ours = set(read_json(path / _MANIFEST, _FORMAT).get("files", ())) if is_data_folder(path) else set()
+    if (path / _MANIFEST).exists() and not is_data_folder(path):
+        raise UserError(f"{path / _MANIFEST} would be replaced, and is not prepared data. Choose another out_dir.")
     for name in names:
         if name not in ours and (path / name).exists():
             raise UserError(f"{path / name} would be replaced, and is not prepared data. Choose another out_dir.")
@@ -151,6 +150,14 @@ def _read_manifest(path: Path) -> dict[str, Any]:
     return manifest
 
 
+def _looks_like_ours(manifest: Path) -> bool:
+    """Other programs use that name too."""
+    if not manifest.is_file():
+        return False
+    with manifest.open("rb") as file:
+        return b'"format"' in file.read(64)
+
+
 def _files_of(manifest: dict[str, Any], split: str) -> dict[str, str]:
     adopted = manifest.get("adopted", {}).get(split)
     return file_names(split) | ({"data": adopted["path"]} if adopted else {})
@@ -162,7 +169,11 @@ def _shard_names(manifest: dict[str, Any]) -> list[str]:
 
 def _records(manifest: dict[str, Any]) -> dict[str, Any]:
     """Size and checksum by name. `files` are ours; adopted ones are the user's, and are never deleted."""
-    return manifest["files"] | {record["path"]: record for record in manifest.get("adopted", {}).values()}
+    return (
+        manifest["files"]
+        | manifest.get("sources", {})
+        | {record["path"]: record for record in manifest.get("adopted", {}).values()}
+    )
 
 
 def _require_size(file: Path, size: int) -> None:

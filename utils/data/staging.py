@@ -56,13 +56,16 @@ def _share(data: Data, split_name: str, node: int, n_nodes: int) -> Iterator[tup
     if split_name == "val":
         node, n_nodes = 0, 1
     group = 2 if data.kind == "pairs" else 1
+    counts = np.bincount(split.index["dataset"]) // group
+    turns = (group * (np.cumsum(counts) - counts)).tolist()  # for each data set, going on from the one before
     for i in range(len(split)):
         length, dataset = int(split.index["length"][i]), int(split.index["dataset"][i])
+        turn, turns[dataset] = turns[dataset] // group, turns[dataset] + 1
         if data.kind == "corpus" and length * n_nodes * 100 > len(split.frames):  # too long to go to one node
             start, stop = length * node // n_nodes, length * (node + 1) // n_nodes
             if stop > start:
                 row, first = split[i], max(0, start - 1)  # one token of context comes along
                 spans = np.clip(row.spans, start, stop) - first
                 yield row._replace(frames=row.frames[first:stop], spans=spans), dataset
-        elif i // group % n_nodes == node:
+        elif turn % n_nodes == node:
             yield split[i], dataset

@@ -71,6 +71,20 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         return self._backend.decode([int(i) for i in ids], skip_special_tokens=False)
 
+    def decode_continuation(self, ids: Iterable[int]) -> str:
+        """Keeps a leading space, which SentencePiece's decoder would take for its own."""
+        return self._continuing.decode([int(i) for i in ids], skip_special_tokens=False)
+
+    def count_characters(self, ids: list[int]) -> int:
+        """Without end tokens. A character that a window's edge cuts in two counts on both sides."""
+        return len(self.decode_continuation(i for i in ids if i not in self.ends))
+
+    @cached_property
+    def ends(self) -> list[int]:
+        """Every id that ends a sample: a chat model may have several."""
+        stated = self.generation.get("eos_token_id") or []
+        return sorted({self.end_id, *(stated if isinstance(stated, list) else [stated])})
+
     def save(self, folder: Path) -> None:
         (folder / "tokenizer.json").write_text(self._backend.to_str(), encoding="utf-8")
         # This class takes tokenizer.json as it is. A model's own class may rebuild it, and split text otherwise.
@@ -85,6 +99,8 @@ class Tokenizer:
         def without_prefix(part: dict[str, Any]) -> dict[str, Any]:
             if part.get("type") == "Prepend":
                 return {"type": "Sequence", "normalizers": []}
+            if part.get("type") == "Strip" and "start" in part:  # the decoder's way of taking it off again
+                return part | {"start": 0}
             if part.get("type") == "Metaspace":
                 return part | {"prepend_scheme": "never"}
             return part | {"add_prefix_space": False} if part.get("type") == "ByteLevel" else part

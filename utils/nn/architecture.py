@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import MISSING, asdict, dataclass, fields
-from typing import Any
+from typing import Any, Literal
 
-from configurator import Count, Whole
+from configurator import Count, Positive, Share, Whole
 from utils.data.layout import Layout, Streams
 from utils.errors import UserError
 
@@ -19,7 +19,7 @@ class GPTConfig(Layout):
     d_head: int
     n_embd: int
     d_mlp: int
-    activation_f: str = "silu"
+    activation_f: Literal["silu", "gelu", "gelu_tanh", "relu"] = "silu"
     bias: bool = False
     qkv_bias: bool = False  # on queries, keys and values alone, as in Qwen2
     dropout: float = 0.0
@@ -43,15 +43,13 @@ class GPTConfig(Layout):
         return {f.name: values[f.name] for f in fields(self) if f.default is MISSING or values[f.name] != f.default}
 
 
+_IMPORTED_ONLY = ("rope_scaling", "max_position_embeddings")
 # Any trainer accepts these names, and checks them against the data or the model.
+_CHECKED_TYPES: dict[Any, Any] = {int: Count, float: Positive, int | None: Count | None}
 SHAPE_NAMES: dict[str, Any] = {
-    field.name: field.type
-    for field in fields(GPTConfig)
-    if field.name not in ("rope_scaling", "max_position_embeddings")
-} | {
-    "text_codebook_size": Count,
-    "semantic_n_codebooks": Count,
-    "coarse_n_codebooks": Whole,
+    **{f.name: _CHECKED_TYPES.get(f.type, f.type) for f in fields(GPTConfig) if f.name not in _IMPORTED_ONLY},
+    **{f.name: Whole for f in fields(GPTConfig) if f.type is int and f.default == 0},
+    "dropout": Share,
 }
 _STREAM_NAMES = [field.name for field in fields(Streams)]
 _LENGTH_NAMES = ("block_size", "t_text", "t_audio")
@@ -71,6 +69,8 @@ def settle_architecture(
     """`given` names the settings that the user set; the others yield to the data and the preloaded model."""
     chosen = {name: settings[name] for name in SHAPE_NAMES if settings.get(name) is not None}
     stated = {name: value for name, value in chosen.items() if name in given}
+    if "attention_sliding_window_size" in given:  # here None is a value, not "leave it to the model"
+        stated["attention_sliding_window_size"] = settings["attention_sliding_window_size"]
     streams = _settle_streams(stated, data_streams, preloaded, strict)
     if preloaded:
         inherited = asdict(preloaded)

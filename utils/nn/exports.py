@@ -1,6 +1,7 @@
 """Write a stored model in the forms that other tools read."""
 
 import json
+import pickle
 import re
 import tempfile
 from dataclasses import asdict, replace
@@ -38,7 +39,10 @@ _ON_THE_CARD = re.compile(
 def holds_only_an_export(path: Path) -> bool:
     """Whether replacing `path` would lose nothing that we didn't write."""
     if path.is_file():
-        return path.suffix == ".pt"
+        try:
+            return {"format", "model", "model_args", "files"} == set(torch.load(path, weights_only=True, mmap=True))
+        except (pickle.UnpicklingError, RuntimeError, TypeError):
+            return False
     card = path / "README.md"
     is_ours = card.is_file() and _CARD_MARK.encode() in card.read_bytes()
     return is_ours and {file.name for file in path.iterdir()} <= _EXPORTED_FILES
@@ -73,9 +77,7 @@ def write_transformers(
     write_json(folder / "config.json", settings | ids | {"dtype": dtype, "torch_dtype": dtype})
     tokenizer.settings["chat_template"] = tokenizer.settings.get("chat_template") or DEFAULT_TEMPLATE
     tokenizer.save(folder)
-    inherited_ends = tokenizer.generation.get("eos_token_id") or []
-    ends = sorted({tokenizer.end_id, *(inherited_ends if isinstance(inherited_ends, list) else [inherited_ends])})
-    generation = ids | {"pad_token_id": tokenizer.end_id} | tokenizer.generation | {"eos_token_id": ends}
+    generation = ids | {"pad_token_id": tokenizer.end_id} | tokenizer.generation | {"eos_token_id": tokenizer.ends}
     write_json(folder / "generation_config.json", generation)
     unpadded = {
         name: w[: config.text_codebook_size] if name.endswith(".text.weight") else w for name, w in weights.items()

@@ -85,6 +85,8 @@ def find_model(name: str, setting: str, with_weights: bool = True) -> Path:
     signs = [WEIGHTS, _SHARD_INDEX, ADAPTER_WEIGHTS, *([] if with_weights else ["tokenizer.json"])]
     for folder in (path, path / "model"):
         if any((folder / sign).is_file() for sign in signs):
+            if folder != path and (path / "checkpoints").exists() and not _is_complete(path):
+                print(f"warning: the run in {path} hasn't finished; {folder} is from an earlier end of it", flush=True)
             return folder
     if (path / "best" / WEIGHTS).is_file():
         raise UserError(f"The run in {path} hasn't finished. Finish it, or use --{setting}={path / 'best'}.")
@@ -109,6 +111,10 @@ def open_model(path: Path) -> StoredModel:
         return _open_pt(path) if path.is_file() else _open_folder(path)
     except (SafetensorError, KeyError, TypeError) as error:
         raise UserError(f"The model at {path} is damaged ({error!r}). Restore it from a copy.") from None
+
+
+def _is_complete(run: Path) -> bool:
+    return (run / "summary.json").exists() and read_json(run / "summary.json").get("status") == "complete"
 
 
 def _open_folder(folder: Path) -> StoredModel:

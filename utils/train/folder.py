@@ -6,21 +6,28 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from filelock import FileLock, Timeout
-
 from utils.errors import UserError
 from utils.files import read_json, remove, write_json
 from utils.train.checkpoints import saved_steps
 
 _FORMAT = 1
-_OURS = ("summary.json", "checkpoints", "model", "best", "metrics.jsonl", "environment.json", "config.json")
+_OURS = (
+    "summary.json",
+    "checkpoints",
+    "model",
+    "best",
+    "report.html",
+    "metrics.jsonl",
+    "environment.json",
+    "config.json",
+)
 _WAYS_OUT = "Use a new out_dir, or add --overwrite=True to discard that run."
 # These leave the sequence of updates as it is, or are compared in another form.
 FREE_SETTINGS = frozenset(
     """out_dir resume overwrite dry_run eval_only device dtype compile grad_checkpointing memory_check fsdp
     sharding_strategy shard_group_size master_addr master_port join_timeout_seconds local_data_shard_dir
     allow_data_shard_reuse local_cache_dir save_interval save_minutes keep_checkpoints step_save_iters max_rollbacks
-    eval_interval eval_iters log_interval wandb_log wandb_project wandb_run_name wandb_dir debug_gradients
+    eval_interval eval_iters log_interval wandb_log wandb_project wandb_run_name wandb_dir debug_gradients report
     batch_size gradient_accumulation_steps max_iters epochs lr_decay_iters min_lr""".split()  # noqa: SIM905
 )
 
@@ -39,33 +46,32 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._lock = FileLock(path / ".lock")  # the system frees it when its holder dies
-
-    def lock(self) -> None:
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            self._lock.acquire(blocking=False)
-        except Timeout:
-            raise UserError(f"Another run is writing to {self.path}. Wait for it, or use a new out_dir.") from None
-
-    def unlock(self) -> None:
-        self._lock.release()
 
     def assess(
-        self, identity: dict[str, Any], n_steps: int, decay_iters: int | None, resume: str | bool, overwrite: bool
+        self,
+        identity: dict[str, Any],
+        n_steps: int,
+        decay_iters: int | None,
+        resume: str | bool,
+        overwrite: bool,
+        eval_only: bool,
     ) -> Standing:
         """Changes nothing."""
         saved = self._saved_run()
         fresh = Standing(uuid.uuid4().hex[:12], n_steps if decay_iters is None else decay_iters)
-        has_run = saved and (saved_steps(self.path / "checkpoints") or (self.path / "model").exists())
-        if not has_run:
-            if resume is True:
-                raise UserError(f"resume=True, but {self.path} has no checkpoint. Check out_dir, or use --resume=auto.")
+        has_checkpoint = bool(saved_steps(self.path / "checkpoints"))
+        has_model = (self.path / "model").exists()
+        if resume is True and not has_checkpoint:
+            raise UserError(f"resume=True, but {self.path} has no checkpoint. Check out_dir, or use --resume=auto.")
+        if not (has_checkpoint or has_model or (self.path / "best").exists()):
             return fresh
+        ways_out = f"Use a new out_dir, with --preload_checkpoint={self.path}." if eval_only else _WAYS_OUT
+        if eval_only and not has_checkpoint:
+            raise UserError(f"{self.path} holds a run with no checkpoint to evaluate. {ways_out}")
         if overwrite and not (_is_restart() and saved["launch"] == _launch()):  # a requeued job keeps its own work
             return fresh
         if resume is False and not overwrite:
-            raise UserError(f"resume=False, but {self.path} already holds a run. {_WAYS_OUT}")
+            raise UserError(f"resume=False, but {self.path} already holds a run. {ways_out}")
         before, now = dict(saved["identity"]), dict(identity)
         if n_steps <= saved["n_steps"]:  # only a longer run may change these
             before |= {"max_iters": saved["n_steps"], "lr_decay_iters": saved["decay_iters"]}
@@ -74,9 +80,16 @@ class RunFolder:
             f"{name} was {before[name]}, now {now[name]}" for name in now if before.get(name, now[name]) != now[name]
         ]
         if changes:
-            raise UserError(f"{self.path} holds a run with other settings: {'; '.join(changes)}. {_WAYS_OUT}")
+            raise UserError(f"{self.path} holds a run with other settings: {'; '.join(changes)}. {ways_out}")
+        if not (has_checkpoint or has_model):  # it died before its first checkpoint
+            return fresh
         summary = self.path / "summary.json"
-        is_complete = n_steps == saved["n_steps"] and summary.exists() and read_json(summary)["status"] == "complete"
+        is_complete = (
+            has_model
+            and n_steps == saved["n_steps"]
+            and summary.exists()
+            and read_json(summary)["status"] == "complete"
+        )
         return Standing(saved["id"], saved["decay_iters"] if decay_iters is None else decay_iters, True, is_complete)
 
     def begin(

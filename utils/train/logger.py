@@ -2,14 +2,13 @@
 
 import json
 import math
-import os
 from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from utils.errors import UserError
-from utils.files import atomic
+from utils.files import append_lines, read_whole_lines, write_jsonl
 
 _SHOWN = {
     "train/loss": "loss {:.4f}",
@@ -45,19 +44,12 @@ class Logger:
 
     def rewind(self, step: int) -> None:
         """Forget rows from `step` on, since they will be logged again, and a last line that a kill cut short."""
-        lines = self._path.read_bytes().splitlines(keepends=True) if self._path.exists() else []
-        with atomic(self._path) as draft:
-            draft.write_bytes(
-                b"".join(line for line in lines if line.endswith(b"}\n") and json.loads(line)["iter"] < step)
-            )
+        rows = map(json.loads, read_whole_lines(self._path))
+        write_jsonl(self._path, (row for row in rows if row["iter"] < step))
 
     def log(self, row: dict[str, float], seconds_left: float | None = None) -> None:
-        with self._path.open("a") as file:
-            file.write(
-                json.dumps({name: value if math.isfinite(value) else None for name, value in row.items()}) + "\n"
-            )
-            file.flush()
-            os.fsync(file.fileno())  # a checkpoint must never be ahead of the record
+        # On disk at once: a checkpoint must never be ahead of the record.
+        append_lines(self._path, [{name: value if math.isfinite(value) else None for name, value in row.items()}])
         if self._wandb:
             self._wandb.log(row)
         shown = [form.format(row[name]) for name, form in _SHOWN.items() if name in row]

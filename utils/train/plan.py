@@ -99,12 +99,17 @@ def make_plan(config: Config, ranks: Ranks, task: Task) -> Plan:
             raise UserError("local_data_shard_dir needs equally many ranks on each node. Set --ntasks-per-node.")
         deal = Deal(ranks.on_this_node.index(ranks.rank), len(ranks.on_this_node), task.examples_per_batch)
     per_rank = task.examples_per_batch * config.gradient_accumulation_steps
-    steps_per_epoch = math.ceil(max(ranks.gather(len(task.train))) / (per_rank * deal.size))
+    shares = ranks.gather(len(task.train))
+    steps_per_epoch = math.ceil(max(shares) / (per_rank * deal.size))
     order = Order(len(task.train), per_rank * deal.size, steps_per_epoch, config.seed if config.shuffle_data else None)
     by_epochs = None if config.epochs is None else math.ceil(round(config.epochs * steps_per_epoch, 6))
     n_steps = min((limit for limit in (config.max_iters, by_epochs) if limit is not None), default=steps_per_epoch)
     if by_epochs is not None and config.max_iters is not None:
         ranks.say("note: max_iters and epochs are both set, and the sooner ends the run; set either to None")
+    if config.warmup_iters > n_steps > 0:
+        ranks.say(f"note: the run ends within its warm-up of {config.warmup_iters:,} steps, below learning_rate")
+    if max(shares) > 1.1 * min(shares) + 1:
+        ranks.say(f"warning: nodes hold from {min(shares):,} to {max(shares):,} examples, so many steps are short")
     min_lr = config.learning_rate / 10 if config.min_lr is None else config.min_lr
     schedule = Schedule(config.learning_rate, min_lr, config.warmup_iters, n_steps)
 

@@ -3,7 +3,7 @@
 import os
 import re
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -73,6 +73,11 @@ class Ranks:
             raise failure
         return outcomes
 
+    def map(self, work: Callable[[Any], _T], items: Sequence[Any]) -> list[_T]:
+        """Share `items` among the ranks, and give every rank all the results, in order."""
+        shares = self.each(lambda: [work(item) for item in items[self.rank :: self.size]])
+        return [shares[i % self.size][i // self.size] for i in range(len(items))]
+
     def on_main(self, work: Callable[[], _T]) -> _T:
         return self.each(work, only=self.is_main)[0]
 
@@ -84,7 +89,7 @@ class Ranks:
 @contextmanager
 def join_ranks(device: str, master_addr: str | None, master_port: int | None, timeout: float) -> Iterator[Ranks]:
     rank, size, local_rank, node = _place()
-    ranks = Ranks(_pick_device(device, local_rank, size), rank, size)
+    ranks = Ranks(pick_device(device, local_rank, size), rank, size)
     if size == 1:
         yield ranks
         return
@@ -118,7 +123,7 @@ def _place() -> tuple[int, int, int, int]:
     return rank, max(1, size), local_rank, node
 
 
-def _pick_device(name: str, local_rank: int, size: int) -> torch.device:
+def pick_device(name: str, local_rank: int = 0, size: int = 1) -> torch.device:
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available() and size == 1, "cpu": True}
     usable = [kind for kind, present in available.items() if present]
     kind, _, index = (usable[0] if name == "auto" else name).partition(":")

@@ -17,7 +17,7 @@ import torch
 from configurator import Config
 from utils.data.order import shuffled
 from utils.errors import UserError
-from utils.files import atomic
+from utils.files import atomic, sole_writer
 from utils.train import hardware
 from utils.train.checkpoints import Checkpoints
 from utils.train.folder import RunFolder, Standing
@@ -35,6 +35,7 @@ from utils.train.step import Step
 Measure = Callable[[Any], Mapping[str, Mean]]  # a validation batch -> metrics, among them "loss"
 _GC_INTERVAL = 100  # a collection on one rank stalls all, so all collect at the same step
 _MAX_SKIPPED_IN_A_ROW = 25
+_IF_NOT_FINITE = "Lower learning_rate, or use --dtype=bfloat16 or float32."
 
 
 @contextmanager
@@ -49,14 +50,17 @@ def start_run(config: Config, ranks: Ranks, task: Task) -> Iterator["Run"]:
     with ExitStack() as cleanup:
         signals = cleanup.enter_context(catch_stop_signals())
         cleanup.enter_context(hardware.explain_out_of_memory())
-        cleanup.callback(folder.unlock)
-        ranks.on_main(folder.lock)
+        ranks.on_main(lambda: cleanup.enter_context(sole_writer(folder.path)))
         standing = ranks.on_main(
-            lambda: folder.assess(plan.identity, plan.n_steps, config.lr_decay_iters, config.resume, config.overwrite)
+            lambda: folder.assess(
+                plan.identity, plan.n_steps, config.lr_decay_iters, config.resume, config.overwrite, config.eval_only
+            )
         )
         if standing.is_complete and not config.eval_only:
             ranks.say(f"The run in {folder.path} is complete. Raise max_iters to extend it.")
             raise SystemExit(0)
+        if config.eval_only and not standing.resumes and not task.preloaded_from:
+            raise UserError(f"eval_only finds no run in {folder.path}. Check out_dir, or give --preload_checkpoint.")
         run = Run(config, ranks, task, plan, folder, standing, signals)
         cleanup.enter_context(run.recording())
         yield run
@@ -133,6 +137,8 @@ class Run:
             self._logger.log({"iter": now, **row})
         self._save()
         self._write_model("model")
+        if 0 < now == self._progress.n_skipped:
+            raise UserError(f"No step was finite, so the model is as it started. {_IF_NOT_FINITE}")
 
     @contextmanager
     def inference(self) -> Iterator[None]:
@@ -189,11 +195,12 @@ class Run:
         config, ranks, folder = self._config, self._ranks, self._folder
 
         def begin() -> None:
+            settled = {name: self._plan.identity.get(name, value) for name, value in config.items()}
             if config.wandb_log:
                 name, place = config.wandb_run_name or folder.path.name, Path(config.wandb_dir or folder.path)
-                self._logger.start_wandb(config.wandb_project, name, place, self._standing.run_id, config)
+                self._logger.start_wandb(config.wandb_project, name, place, self._standing.run_id, settled)
             environment = hardware.environment(ranks.device, ranks.size, ranks.n_nodes)
-            folder.begin(self._standing, config, self._plan.identity, self._plan.n_steps, environment)
+            folder.begin(self._standing, settled, self._plan.identity, self._plan.n_steps, environment)
             self._logger.rewind(self._progress.iter)
 
         ranks.on_main(begin)
@@ -230,10 +237,7 @@ class Run:
         if not step.is_finite:
             self._ranks.say(f"warning: step {step.iter} isn't finite, and was not applied")
         if progress.n_skipped_in_a_row >= _MAX_SKIPPED_IN_A_ROW:
-            raise UserError(
-                f"{progress.n_skipped_in_a_row} steps in a row weren't finite. Lower learning_rate, or use "
-                "--dtype=bfloat16 or float32."
-            )
+            raise UserError(f"{progress.n_skipped_in_a_row} steps in a row weren't finite. {_IF_NOT_FINITE}")
         is_watched = config.spike_factor and step.objective is not None
         if is_watched and progress.is_spike(step.objective or 0.0, config.spike_factor, config.warmup_iters):
             self._roll_back()

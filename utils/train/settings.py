@@ -41,6 +41,7 @@ max_rollbacks: Whole = 3  # one more spike stops the run
 eval_interval: Whole = 250  # steps between evaluations; 0: only at the end
 eval_iters: Count | None = 20  # global batches in the fixed validation subset; None: the whole split
 log_interval: Count = 10  # steps between lines of metrics
+report: bool = True  # at the end, write report.html, with samples and warnings
 wandb_log: bool = False  # also log to Weights & Biases; WANDB_MODE=offline needs no account
 wandb_project: str = "nanopref"  # the project there
 wandb_run_name: Template | None = None  # None: the name of out_dir

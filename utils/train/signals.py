@@ -26,12 +26,15 @@ def catch_stop_signals() -> Iterator[set[int]]:
 
     def handle(number: int, frame: FrameType | None) -> None:
         nonlocal first_ctrl_c
-        if number == signal.SIGINT and number not in received:
+        is_repeat = number in received
+        received.add(number)  # first, since another signal may interrupt this handler
+        if number != signal.SIGINT:  # Slurm can send TERM twice, which must not abort the save
+            return
+        if not is_repeat:
             first_ctrl_c = time.monotonic()
             os.write(2, b"\nFinishing this step and saving. Press Ctrl-C again to quit at once.\n")
-        elif number == signal.SIGINT and time.monotonic() - first_ctrl_c > _ECHO_SECONDS * ("RANK" in os.environ):
+        elif time.monotonic() - first_ctrl_c > _ECHO_SECONDS * ("RANK" in os.environ):
             os._exit(128 + number)
-        received.add(number)  # Slurm can send TERM twice, which must not abort the save
 
     previous = {number: signal.signal(number, handle) for number in STOP_SIGNALS}
     try:

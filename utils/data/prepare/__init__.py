@@ -1,1 +1,1 @@
-"""A user's files -> records -> a data folder. Only prepare_memmap.py uses this package."""
+"""A user's files -> records -> a data folder."""

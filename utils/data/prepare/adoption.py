@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -94,8 +95,9 @@ def adopt_fixed_width(
     manifest: dict[str, Any] = _manifest("pairs" if layout.pairs else "rows", streams) | {
         "frame_rate": frame_rate,
         "fixed_width": asdict(layout),
+        "sources": {},  # the user's files that the index was made from
     }
-    lines = []
+    lines, sizes = [], (streams.semantic_codebook_size, streams.coarse_codebook_size)
     with new_data_folder(out_dir, manifest) as draft:
         Coding(None if tokenizer_file else coding.tokenizer, coding.codec).save(draft)
         if tokenizer_file:
@@ -120,8 +122,15 @@ def adopt_fixed_width(
                 raise UserError(f"{metas}, row {row}: {layout.loss_start_field} is past the row's end. Correct it.")
             index["dataset"] = _number_datasets(info, names, layout.pairs, folder.resolve().name, manifest["datasets"])
             _write_index(draft, split, manifest, index, loss_starts)
+            for source in (path for path in (metas, info, tokenizer_file) if path and path.exists()):
+                manifest["sources"][_reference(source, out_dir)] = {
+                    "size": source.stat().st_size,
+                    "checksum": checksum(source),
+                }
             pairs = f" ({len(index) // 2:,} pairs)" if layout.pairs else ""
             lines.append(f"{split}: {len(index):,} rows{pairs}, {index['length'].sum():,} frames")
+            n_full = (index["length"] == rows.shape[1]).sum()
+            lines.append(f"  read as {rows.shape}, with codebooks of {sizes}; {n_full:,} rows have no filler")
     return [*lines, f"data sets: {', '.join(manifest['datasets'])}"]
 
 
@@ -227,9 +236,11 @@ def _measure_rows(
     is_real = block[:, :, 0] < sizes[0] if filler_id is None else block[:, :, 0] != filler_id
     lengths[first:last] = is_real.sum(axis=1)
     is_inside = np.arange(rows.shape[1]) < lengths[first:last, None]
-    for row, frame in np.argwhere(is_inside & (~is_real | (block >= sizes).any(axis=2)))[:1]:
+    is_code = (block < sizes) & (block != filler_id if filler_id is not None else True)
+    is_wrong = np.where(is_inside, ~is_real | (block >= sizes).any(axis=2), is_code.any(axis=2))
+    for row, frame in np.argwhere(is_wrong)[:1]:
         raise UserError(
-            f"{path}, row {first + row}: frame {frame} is {block[row, frame].tolist()}, before the row's end, "
+            f"{path}, row {first + row}: frame {frame} of {lengths[first + row]} is {block[row, frame].tolist()}, "
             f"for codebooks of {sizes.tolist()}. Check the codebook sizes, the streams and filler_id."
         )
 
@@ -239,14 +250,17 @@ def _number_datasets(
 ) -> list[int]:
     """Each row's data set: from the info file, or else its meta. `tasks` gains the sets that are new."""
     listed = read_json(info) if info.exists() else {}
+    is_listed = np.zeros(len(names), bool)
     for name, entry in listed.items():
         try:
             families = entry.get("idx_map", {})
-            for row in (*entry.get("idx_list", ()), *map(int, families), *funcy.cat(families.values())):
+            own_rows = entry.get("idx_list", ()) if "idx_map" in entry else entry["idx_list"]
+            for row in {*own_rows, *map(int, families), *funcy.cat(families.values())}:
                 if not 0 <= row < len(names):
                     raise UserError(f"{info}: '{name}' lists row {row}, and there are {len(names):,}. Correct it.")
-                names[row] = name
-        except (AttributeError, TypeError, ValueError):
+                names[row] = sys.intern(f"{names[row]}+{name}") if is_listed[row] else name  # in both sets
+                is_listed[row] = True
+        except (AttributeError, KeyError, IndexError, TypeError, ValueError):
             raise UserError(f"{info}: '{name}' needs an idx_list or idx_map of row numbers. Correct it.") from None
     own = [name or default for name in names]
     if pairs:  # sides that are listed apart are still one set

@@ -15,8 +15,9 @@ import torch
 from utils.audio.codec import Codec
 from utils.audio.recordings import Clip, cut_into_windows, read_codes, read_recording
 from utils.data.chat import pieces_of
+from utils.data.coding import Coding
 from utils.data.layout import Streams
-from utils.data.prepare.records import BadRow, Document, Record
+from utils.data.prepare.records import BadRow, Document, Record, Sampled
 from utils.data.prepare.text_file import pieces_of_document
 from utils.data.tokenizer import Tokenizer
 from utils.errors import UserError
@@ -90,6 +91,8 @@ class Encoder:
             return Encoded(
                 np.array(tokenizer.ended(ids) if part.is_last else ids, np.int32), meta if part.is_last else None
             )
+        if isinstance(side, Sampled):
+            return self._sampled(part.record, side)
         if isinstance(side, Clip):
             assert isinstance(prompt, str)
             meta = meta | {"text": prompt, "file_name": side.path.name}
@@ -102,6 +105,25 @@ class Encoder:
             bounds.append(len(ids))
             ids += tokenizer.ended(more, by_any_special=not isinstance(prompt, str)) if i == len(pieces) else more
         return Encoded(np.array(ids, np.int32), meta, spans=np.reshape([*bounds, len(ids)], (-1, 2)))
+
+    def _sampled(self, record: Record, side: Sampled) -> Encoded:
+        if record.meta["coding"] != Coding(self.tokenizer, self.codec).fingerprint:
+            raise UserError("it was sampled with another tokenizer or codec. Give the model that made it as --like.")
+        sizes = list(self.streams.audio_streams.values()) or [self.streams.text_codebook_size]
+        try:
+            ids = np.array([*(side.prompt_ids or ()), *side.ids], np.int64).reshape(-1, len(sizes))
+            start = len(side.prompt_ids or ()) + side.n_context
+            is_sound = 0 <= start < len(ids) and ((ids >= 0) & (ids < sizes)).all()
+        except (ValueError, TypeError):
+            is_sound = False
+        if not is_sound:
+            raise UserError("its ids don't fit the model's vocabulary and streams. Make the pairs again with rank.py.")
+        if side.prompt_ids is not None:
+            return Encoded(ids, record.meta, spans=np.array([[start, len(ids)]]))
+        prompt = str(record.prompt).strip()
+        return Encoded(
+            ids, record.meta | {"text": prompt}, self.tokenizer.encode_start(prompt), np.array([[start, len(ids)]])
+        )
 
     def _codes(self, clip: Clip) -> np.ndarray:
         if not clip.is_codes:

@@ -3,8 +3,9 @@
 import glob
 import itertools
 import os
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from utils.audio.recordings import AUDIO_SUFFIXES, Clip
@@ -26,6 +27,7 @@ class Input:
     name: str
     files: list[Path]
     n_passed_over: int = 0  # files of other kinds in its folder
+    n_recordings: int = 0  # in its folder, if `files` list them
 
 
 def find_inputs(spec: str | list[str]) -> list[Input]:
@@ -33,7 +35,7 @@ def find_inputs(spec: str | list[str]) -> list[Input]:
     parts = spec if isinstance(spec, list) else [spec] if Path(spec).expanduser().exists() else spec.split(",")
     inputs = []
     for part in parts:
-        name, _, place = ("", "", part) if "=" not in part or Path(part).exists() else part.partition("=")
+        name, _, place = ("", "", part) if not re.match(r"[^/]+=", part) or Path(part).exists() else part.partition("=")
         path = Path(place.strip()).expanduser()
         if path.is_file():
             found = Input(path.name.partition(".")[0] or "data", [path])
@@ -44,7 +46,7 @@ def find_inputs(spec: str | list[str]) -> list[Input]:
             found = _choose(Path(os.path.commonpath([file.resolve().parent for file in matches])).name, files, place)
         else:
             raise UserError(f"There is no file or folder at {path}. Check --input.")
-        inputs.append(Input(name.strip() or found.name, found.files, found.n_passed_over))
+        inputs.append(replace(found, name=name.strip() or found.name))
     if len({found.name for found in inputs}) < len(inputs):
         raise UserError("Two inputs would be data sets of one name. Name them: --input=a=PATH,b=PATH.")
     return inputs
@@ -72,11 +74,13 @@ def _read_rows(path: Path, encoding: str | None, renames: dict[str, str]) -> Ite
                 raise fields
             records = records_of(origin, fields, path.parent, renames)
             is_bare = not renames and lacks_a_prompt(fields, records[0])
-            if (is_bare and with_prompt) or ("prompt" in fields and without_prompt):
-                raise UserError(f"only some rows have a 'prompt' (compare {with_prompt or without_prompt}). Add it.")
+            if is_bare and with_prompt:
+                raise UserError(f"only some rows have a 'prompt' (compare {with_prompt}). Add it.")
         except UserError as error:
             yield BadRow(origin, str(error))
             continue
+        if "prompt" in fields and without_prompt:  # too late to skip the row that is at fault
+            raise UserError(f"{without_prompt}: only some rows have a 'prompt' (compare {origin}). Add it.")
         with_prompt = with_prompt or (origin if "prompt" in fields else None)
         without_prompt = without_prompt or (origin if is_bare else None)
         yield from records
@@ -109,7 +113,7 @@ def _choose(name: str, files: list[Path], place: str) -> Input:
     if len({file.parent for file in lists}) < len(lists):
         raise UserError(f"{place} has several metadata files side by side. Give the one to read as --input.")
     if lists:
-        return Input(name, lists)
+        return Input(name, lists, n_recordings=len(recordings))
     if tables and (recordings or texts):
         raise UserError(
             f"{place} holds {tables[0].name} and also {(recordings or texts)[0].name}, so it isn't clear what to read. "

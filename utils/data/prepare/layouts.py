@@ -9,7 +9,7 @@ from typing import Any
 
 from utils.audio.recordings import AUDIO_SUFFIXES, Clip
 from utils.data.chat import Conversation
-from utils.data.prepare.records import Document, Record, Side
+from utils.data.prepare.records import Document, Record, Sampled, Side
 from utils.data.prepare.tables import Fields, field_name
 from utils.data.tokenizer import compose_accents
 from utils.errors import UserError
@@ -52,8 +52,32 @@ def records_of(origin: str, fields: Fields, folder: Path, renames: dict[str, str
     split = str(fields.pop("split", None) or "").strip().lower()
     if split and split not in _SPLITS:
         raise UserError(f"unknown split '{split}'. Use one of {', '.join(_SPLITS)}.")
-    parts = _audio_parts(fields, folder) or _text_parts(fields)
+    parts = _sampled_parts(fields) or _audio_parts(fields, folder) or _text_parts(fields)
     return [Record(origin, prompt, sides, fields, _SPLITS.get(split), score) for prompt, sides, score in parts]
+
+
+def prompt_of(fields: Fields) -> str | Conversation:
+    """Take the prompt out of a row that is to be sampled from."""
+    prompt = _prompt(fields)
+    if prompt is None and "text" not in fields:
+        raise UserError(f"it has no 'prompt' field. Its fields are {', '.join(fields)}.")
+    return _text(fields.pop("text"), "text") if prompt is None else prompt
+
+
+def reranking_task(fields: Fields) -> tuple[str, list[str], int]:
+    """A context, its candidates, and the place of the right one, which the row gives by place or by text."""
+    context, listed = _text(_take(fields, "context"), "context"), _take(fields, "candidates")
+    candidates = [_text(one, "candidates") for one in listed] if isinstance(listed, list) else []
+    if len(candidates) < 2 or "" in candidates:
+        raise UserError("'candidates' must be a list of two or more texts, none of them empty. Correct it.")
+    answer = _take(fields, "label" if "label" in fields else "answer")
+    if isinstance(answer, str) and compose_accents(answer) in candidates:
+        return context, candidates, candidates.index(compose_accents(answer))
+    if not str(answer).isdecimal() or int(answer) >= len(candidates):
+        raise UserError(
+            f"the answer {answer!r:.40} is neither a candidate nor a place from 0 to {len(candidates) - 1}."
+        )
+    return context, candidates, int(answer)
 
 
 def lacks_a_prompt(fields: Fields, record: Record) -> bool:
@@ -71,6 +95,18 @@ def split_implicit_prompt(first: str, second: str) -> str:
 
 
 _Parts = list[tuple[str | Conversation, tuple[Side, ...], float | None]]  # prompt, sides, score
+
+
+def _sampled_parts(fields: Fields) -> _Parts:
+    """Pairs from rank.py. Their text and WAV files are for people."""
+    form = "codes" if "chosen_codes" in fields else "ids"
+    if f"chosen_{form}" not in fields or "coding" not in fields:
+        return []
+    prompt_ids, n_context = _take(fields, "prompt_ids") if form == "ids" else None, fields.pop("context_frames", 0)
+    sides = tuple(Sampled(_take(fields, f"{side}_{form}"), prompt_ids, n_context) for side in ("rejected", "chosen"))
+    for name in ("chosen", "rejected"):
+        fields.pop(name, None)
+    return [(_text_or_turns(_take(fields, "prompt"), "prompt"), sides, None)]
 
 
 def _audio_parts(fields: Fields, folder: Path) -> _Parts:
@@ -128,16 +164,22 @@ def _prompt(fields: Fields) -> str | Conversation | None:
     if not name:
         return None
     prompt = _text_or_turns(fields.pop(name), name)
-    if name == "prompt" and isinstance(prompt, str) and not fields.keys() & {"system", "history"}:
+    for extra in ("input", "context") if isinstance(prompt, str) else ():
+        if fields.get(extra) and name not in _QUESTIONS:
+            raise UserError(f"it has both '{name}' and '{extra}'. Join them in one field, or remove '{extra}'.")
+        if text := fields.pop(extra, None):
+            prompt = f"{prompt}\n{_text(text, extra)}"
+    if name == "prompt" and isinstance(prompt, str) and all(fields.get(key) is None for key in ("system", "history")):
         return prompt
-    if isinstance(prompt, str) and name in _QUESTIONS and (extra := fields.pop("input", None)):
-        prompt += "\n" + _text(extra, "input")
-    earlier = [_turn("system", system)] if (system := fields.pop("system", None)) else []
-    for exchange in fields.pop("history", None) or []:
-        if not isinstance(exchange, list) or len(exchange) != 2:
-            raise UserError("'history' must be a list of [question, answer]. Correct it.")
-        earlier += [_turn("user", exchange[0]), _turn("assistant", exchange[1])]
-    return earlier + _turns(prompt, "user")
+    return _earlier_turns(fields) + _turns(prompt, "user")
+
+
+def _earlier_turns(fields: Fields) -> Conversation:
+    system, history = fields.pop("system", None), fields.pop("history", None) or []
+    if not isinstance(history, list) or any(not isinstance(two, list) or len(two) != 2 for two in history):
+        raise UserError("'history' must be a list of [question, answer]. Correct it.")
+    exchanges = [_turn(role, text) for two in history for role, text in zip(("user", "assistant"), two, strict=True)]
+    return ([_turn("system", system)] if system else []) + exchanges
 
 
 def _agree(
@@ -148,16 +190,22 @@ def _agree(
         if prompt is not None:
             return prompt, tuple(sides)
         shared = split_implicit_prompt(*sides)
-        if not _TURN_MARKER.search(shared) and (stray := _first_of(fields, ("query", "context", "text", "problem"))):
-            raise UserError(f"it has '{stray}' but no 'prompt'. If that is the prompt, add --columns=prompt={stray}.")
+        unused = [name for name, value in fields.items() if isinstance(value, str) and value and name != "dataset"]
+        if unused and not _TURN_MARKER.search(shared) and (not shared or any(" " in fields[name] for name in unused)):
+            raise UserError(
+                f"it has no 'prompt', but has {', '.join(unused)}. Name the prompt with --columns=prompt=NAME, or if "
+                "the sides are whole texts, add an empty 'prompt'."
+            )
         return shared, tuple(side[len(shared) :] for side in sides)
     sides = [_turns(side, "assistant") for side in sides]
-    context = _turns(prompt or [], "user")
+    context = _turns(prompt or _earlier_turns(fields), "user")
     if all(side and side[0]["role"] != "assistant" for side in sides):
         alike = itertools.takewhile(lambda turns: turns[0] == turns[-1], zip(*sides, strict=False))
         n_shared = min(len(list(alike)), *(len(side) - 1 for side in sides))
-        system = [turn for turn in context[:1] if turn["role"] == "system" != sides[0][0]["role"]]
-        context, sides = system + sides[0][:n_shared], [side[n_shared:] for side in sides]
+        own = sides[0][:n_shared]
+        if any(turn in own for turn in context if turn["role"] != "system"):  # the sides repeat the prompt
+            context = [turn for turn in context if turn["role"] == "system"]
+        context, sides = [turn for turn in context if turn not in own] + own, [side[n_shared:] for side in sides]
     return context, tuple(map(_with_a_reply, sides))
 
 

@@ -16,7 +16,15 @@ class Document(NamedTuple):
     stop: int = 0
 
 
-Side = str | Conversation | Clip | Document
+class Sampled(NamedTuple):
+    """A model's own output, which is stored as it is."""
+
+    ids: list[Any]  # tokens, or frames of codes
+    prompt_ids: list[int] | None  # None for audio
+    n_context: int
+
+
+Side = str | Conversation | Clip | Document | Sampled
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,8 @@ class Record:
     @property
     def kind(self) -> str:
         is_pair = len(self.sides) == 2 or self.score is not None
+        if isinstance(self.sides[0], Sampled):
+            return "sampled pairs"
         if isinstance(self.sides[0], Clip):
             return "pairs of recordings" if is_pair else "recordings"
         return "pairs of texts" if is_pair else "documents" if isinstance(self.sides[0], Document) else "replies"

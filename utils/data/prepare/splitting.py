@@ -1,4 +1,6 @@
-"""Choose the validation rows so that related rows stay on one side."""
+"""Which rows go together: in the validation split, and in pairs."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,22 +14,29 @@ def hold_out(
     topics: np.ndarray, datasets: np.ndarray, val_fraction: float, seed: int, group_by: str | None
 ) -> tuple[np.ndarray, list[str]]:
     """Which rows go to validation, and how they were chosen. Each data set gives its share."""
-    held, notes = np.zeros(len(topics), bool), set()
-    if val_fraction == 0:
+    held = np.zeros(len(topics), bool)
+    if val_fraction == 0 or not len(topics):
         return held, []
-    groups = topics.copy()
+    groups, how = topics, f"split by {group_by or 'prompt'}: rows that share one stay on one side"
+    if not group_by and len(np.unique(topics)) < MIN_GROUPS:
+        groups = np.arange(len(topics), dtype=np.uint64)
+        how = f"split row by row, since there are fewer than {MIN_GROUPS} distinct prompts"
     for dataset in np.unique(datasets):
         rows = np.flatnonzero(datasets == dataset)
-        if not group_by and len(np.unique(topics[rows])) < MIN_GROUPS:
-            groups[rows] = rows
-            notes.add(f"split row by row, since there are fewer than {MIN_GROUPS} distinct prompts")
-        else:
-            notes.add(f"split by {group_by or 'prompt'}: rows that share one stay on one side")
         distinct, sizes = np.unique(groups[rows], return_counts=True)
         # By hash, so that data sets with a group in common agree on its turn.
         order = np.argsort(mix(distinct + np.random.SeedSequence(seed).generate_state(1, np.uint64)))
         n_groups = np.searchsorted(np.cumsum(sizes[order]), round(val_fraction * len(rows))) + 1
         held |= np.isin(groups, distinct[order[: min(int(n_groups), len(distinct) - 1)]])
-    if group_by and len(topics) and not held.any():
+    if group_by and not held.any():
         raise UserError(f"Every row has the same {group_by}, so none can be held out. Choose another group_by.")
-    return held, sorted(notes)
+    return held, [how]
+
+
+def pair_by_score(scores: Sequence[float], min_margin: float = 0.0) -> list[tuple[int, int]]:
+    """Places of (better, worse): the best with the worst, the next best with the next worst... Ties make no pair."""
+    places = range(len(scores))
+    pairs = zip(sorted(places, key=lambda i: -scores[i]), sorted(places, key=scores.__getitem__), strict=True)
+    return [
+        (high, low) for high, low in pairs if scores[high] > scores[low] and scores[high] - scores[low] >= min_margin
+    ]

@@ -10,12 +10,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import IO
 
+import funcy
 import numpy as np
 
 from utils.audio.recordings import Clip, cut_into_windows
 from utils.data.prepare.records import BadRow, Document, Record
 from utils.data.prepare.report import Report
-from utils.data.prepare.splitting import MIN_GROUPS, hold_out
+from utils.data.prepare.splitting import MIN_GROUPS, hold_out, pair_by_score
 from utils.errors import UserError
 from utils.progress_bar import progress_bar
 
@@ -46,8 +47,9 @@ class Survey:
                 continue
             record = replace(record, meta=record.meta | {"dataset": str(record.meta.get("dataset") or name).strip()})
             has_splits = bool(record.split) if has_splits is None else has_splits
+            self._require_like_the_first(record, has_splits)
             try:
-                self._check(record, has_splits)
+                self._check_group(record)
                 reason = self._reason_to_drop(record)
             except UserError as error:
                 self._report.bad(BadRow(record.origin, str(error)))
@@ -99,13 +101,15 @@ class Survey:
     def close(self) -> None:
         self._spool.close()
 
-    def _check(self, record: Record, has_splits: bool) -> None:
+    def _require_like_the_first(self, record: Record, has_splits: bool) -> None:
+        """Never skipped, since the first row may be the odd one."""
         if self.first and record.kind != self.first.kind:
-            raise UserError(
-                f"it holds {record.kind}, but {self.first.origin} holds {self.first.kind}. Prepare them apart."
-            )
+            kinds = f"holds {record.kind}, but {self.first.origin} holds {self.first.kind}"
+            raise UserError(f"{record.origin} {kinds}. Prepare them apart.")
         if bool(record.split) != has_splits:
-            raise UserError("only some rows have a split. Give every row one, or none.")
+            raise UserError(f"{record.origin}: only some rows have a split. Give every row one, or none.")
+
+    def _check_group(self, record: Record) -> None:
         if self._group_by and self._group_by not in ("prompt", *record.meta):
             raise UserError(f"it has no '{self._group_by}' field for group_by. Choose from {', '.join(record.meta)}.")
 
@@ -136,12 +140,15 @@ class Survey:
         self._sets.append(self.datasets.setdefault(record.meta["dataset"], len(self.datasets)))
 
     def _pair(self, scored: list[tuple[float, int]]) -> None:
-        """A prompt's best with its worst, the next best with the next worst, and so on. Ties make no pair."""
-        best_first, worst_first = sorted(scored, key=lambda item: -item[0]), sorted(scored, key=lambda item: item[0])
+        repeats: dict[str, list[tuple[float, int]]] = funcy.group_by(lambda one: repr(self._load(one[1]).sides), scored)
+        for _, offset in funcy.cat(same[1:] for same in repeats.values()):
+            self._report.drop(
+                "a reply that its prompt has already, which gets their mean score", self._load(offset).origin
+            )
+        scored = [(sum(score for score, _ in same) / len(same), same[0][1]) for same in repeats.values()]
         left_over = {offset for _, offset in scored}
-        for (high, better), (low, worse) in zip(best_first, worst_first, strict=True):
-            if high <= low:
-                break
+        for places in pair_by_score([score for score, _ in scored]):
+            (high, better), (low, worse) = (scored[i] for i in places)
             left_over -= {better, worse}
             chosen, rejected = self._load(better), self._load(worse)
             meta = chosen.meta | {"chosen_score": high, "rejected_score": low}

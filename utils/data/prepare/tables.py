@@ -32,7 +32,7 @@ def suffix_of(path: Path) -> str:
 
 
 def field_name(name: str) -> str:
-    return re.sub(r"\s+", "_", name.strip().lower())
+    return re.sub(r"\s+", "_", name.strip('\ufeff \t\n"').lower())
 
 
 @contextmanager
@@ -156,6 +156,8 @@ def _find_header(lines: list[str], known: Collection[str], path: Path) -> tuple[
     """Its line and delimiter. A title may hold one known name, so a line with two comes first."""
     for wanted in (2, 1):
         for i, line in enumerate(lines):
+            if wanted == 2 and re.search(r'"[^"]*[^\w\s"][^"]*"', re.sub(r'"[\w ]*"', "", line)):
+                continue  # a quoted cell of data, whose words could pass for names
             for mark in "\t,;|" if suffix_of(path) == ".tsv" else ",;\t|":
                 names = next(csv.reader([line], delimiter=mark, skipinitialspace=True), [])
                 if sum(field_name(name) in known for name in names) >= wanted:

@@ -39,7 +39,7 @@ def texts_to_fit(survey: Survey, kind: str, encoding: str | None) -> Iterator[st
             for part in (record.prompt, *record.sides):
                 if isinstance(part, Document):
                     yield from pieces_of_document(part, encoding)
-                elif not isinstance(part, Clip):
+                elif isinstance(part, str | list):
                     yield part if isinstance(part, str) else render(None, part, add_generation_prompt=True)
 
     if kind == "char":
@@ -100,6 +100,8 @@ def write_data_folder(path: Path, survey: Survey, encoder: Encoder, report: Repo
             raise UserError(f"No row is left to train on: {'; '.join(report.lines())}")
         _write_round_trips(draft, survey, encoder, report)
         report.save_bad_rows(draft)
+    if columns := sorted(survey.first.meta.keys() - {"dataset"}):
+        report.notes.append(f"in metas_*.jsonl, and not in the tokens: {', '.join(columns)}")
     return lines + report.lines() + (length_bias(np.concatenate(lengths)) if kind == "pairs" else [])
 
 
@@ -117,14 +119,17 @@ def _write_split(writer: SplitWriter, split: str, survey: Survey, encoder: Encod
                 if row.meta is not None:
                     spans = [(first_scored, writer.row_length)] if row.spans is None else row.spans
                     writer.end_row(row.meta, row.prompt, spans, survey.datasets[row.meta["dataset"]])
-                    report.counts["rows with an empty prompt"] += is_audio and not row.meta["text"]
-                if row.spans is not None:
+                    is_bare = (
+                        not row.meta["text"] if is_audio else row.spans is not None and spans[0][0] <= first_scored
+                    )
+                    report.counts["rows with an empty prompt"] += int(is_bare)
+                if row.spans is not None and not is_audio:
                     report.counts["rows with an empty reply"] += int(row.spans[-1, 1] - row.spans[-1, 0] == 1)
 
 
 def _write_round_trips(folder: Path, survey: Survey, encoder: Encoder, report: Report) -> None:
     codec, step = encoder.codec, max(1, survey.count("train") // _N_ROUND_TRIPS)
-    if codec is None or 0 in survey.sample_rates:
+    if codec is None or 0 in survey.sample_rates or not survey.sample_rates:
         return
     for i, record in enumerate(itertools.islice(survey.records("train"), 0, step * _N_ROUND_TRIPS, step)):
         assert isinstance(record.sides[-1], Clip)

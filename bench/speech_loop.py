@@ -1,0 +1,114 @@
+"""The speech recipe of docs/tutorial.md: pretrain, then rounds of sample, rank and tune, then judge.
+
+$ python -m bench.speech_loop SPEECH_FOLDER WORK_FOLDER [--rounds=6] [--method=ipo|sft|shuffled]
+
+SPEECH_FOLDER is the Free Spoken Digit Dataset with a metadata.csv (file_name, text, speaker). Finished stages are
+kept, so the same command goes on, more rounds can be added, and the controls share the pretrained model.
+"""
+
+import argparse
+import csv
+import json
+import random
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import soundfile
+import soxr
+
+from bench.common import run_script
+from bench.speech_judges import WORDS, judge
+from utils.files import write_jsonl
+
+_SAMPLING: dict[str, Any] = {"temperature": 0.7, "guidance_scale": 2.0, "batch_size": 120, "max_new_tokens": 30}
+_SAMPLES_PER_PROMPT = 24
+_N_AUGMENTED = 3  # copies of each clip
+
+
+def _write_inputs(speech: Path, work: Path) -> None:
+    """Takes 0 to 4, the official test set, are kept for the judges' ceilings. Take 5 validates."""
+    rng, rows = np.random.default_rng(0), []
+    (work / "clips").mkdir(parents=True, exist_ok=True)
+    with (speech / "metadata.csv").open(newline="") as file:
+        clips = list(csv.DictReader(file))
+    for clip in clips:
+        path = speech / clip["file_name"]
+        take = int(path.stem.rsplit("_", 1)[1])
+        row = {"text": f"{clip['text']} {clip['speaker']}", "split": "val" if take == 5 else "train"}
+        if take >= 5:
+            rows.append(row | {"file_name": str(path)})
+        wave, rate = soundfile.read(path)
+        for copy in range(_N_AUGMENTED if take > 5 else 0):  # another speed, and another place between the frames
+            changed = np.pad(soxr.resample(wave, rate * rng.uniform(0.93, 1.07), rate), (rng.integers(320), 0))
+            rows.append(row | {"file_name": f"clips/{path.stem}_{copy}.wav"})
+            soundfile.write(work / rows[-1]["file_name"], changed.clip(-1, 1), rate)
+    write_jsonl(work / "clips.jsonl", rows)
+    speakers = sorted({clip["speaker"] for clip in clips})
+    prompts = [{"prompt": f"{word} {name}", "transcript": word, "speaker": name} for word in WORDS for name in speakers]
+    write_jsonl(work / "prompts.jsonl", prompts)
+
+
+def _shuffle_sides(path: Path, seed: int) -> None:
+    rng, rows = random.Random(seed), [json.loads(line) for line in path.read_text().splitlines()]
+    for row in (row for row in rows if rng.random() < 0.5):
+        row["chosen_codes"], row["rejected_codes"] = row["rejected_codes"], row["chosen_codes"]
+    write_jsonl(path, rows)
+
+
+def _round(work: Path, model: Path, folder: Path, method: str, seed: int) -> None:
+    samples, data = folder / "samples", folder / "data"
+    places: dict[str, Any] = {"checkpoint": model, "prompts": work / "prompts.jsonl", "out_dir": samples}
+    run_script("sample.py", ranks=2, **places, **_SAMPLING, num_samples=_SAMPLES_PER_PROMPT, seed=seed)
+    reward: dict[str, Any] = {
+        "reward": "asr:openai/whisper-tiny",
+        "asr_choices": ",".join(WORDS),
+        "whisper_seconds": 2.5,
+    }
+    run_script("rank.py", samples=samples, **reward, pairs_per_prompt=round(0.4 * _SAMPLES_PER_PROMPT))
+    if method == "shuffled":
+        _shuffle_sides(samples / "pairs.jsonl", seed)
+    run_script("prepare_memmap.py", input=samples / "pairs.jsonl", out_dir=data, val_fraction=0)
+    places = {
+        "data_dir": data,
+        "preload_checkpoint": model,
+        "out_dir": folder / "run",
+        "overwrite": True,
+        "report": False,
+    }
+    if method == "sft":
+        run_script("train_pretrain.py", **places, batch_size=16, max_iters=110, learning_rate=2e-4, log_interval=50)
+    else:
+        run_script("train_dpo.py", "config/dpo_speech_loop.py", **places)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("speech", type=Path)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--method", choices=("ipo", "sft", "shuffled"), default="ipo")
+    arguments = parser.parse_args()
+    speech, work, started = arguments.speech.resolve(), arguments.work.resolve(), time.monotonic()
+
+    if not (work / "data" / "manifest.json").exists():
+        _write_inputs(speech, work)
+        run_script("prepare_memmap.py", input=work / "clips.jsonl", out_dir=work / "data", tokenizer="bpe")
+    first = model = work / "pretrained"
+    run_script("train_pretrain.py", "config/pretrain_speech_loop.py", data_dir=work / "data", out_dir=model)
+    for number in range(1, arguments.rounds + 1):
+        folder = work / f"{arguments.method}_{number}"
+        if not (folder / "run" / "model").exists():
+            _round(work, model, folder, arguments.method, seed=number)
+        model = folder / "run"
+
+    for label, run in {"pretrained": first, f"{arguments.rounds} rounds of {arguments.method}": model}.items():
+        places: dict[str, Any] = {"checkpoint": run, "prompts": work / "prompts.jsonl", "out_dir": run / "judged"}
+        run_script("sample.py", ranks=2, **places, **_SAMPLING, num_samples=9, seed=0)  # a seed that no round has
+        print(f"{label}: {judge(run / 'judged', speech)}", flush=True)
+    print(f"{(time.monotonic() - started) / 60:.1f} minutes")
+
+
+if __name__ == "__main__":
+    main()

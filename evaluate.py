@@ -1,0 +1,131 @@
+"""Measure a model: its loss on a data folder, its ranking of candidates, or its samples beside another model's.
+
+$ python evaluate.py --checkpoint=out/pretrain --data_dir=data/demo
+$ python evaluate.py --checkpoint=out/shakespeare --eval_tasks=contexts.jsonl
+$ python evaluate.py --checkpoint=out/dpo_ipo_beta5.0 --baseline=out/pretrain --prompts=data/demo/pairs --reward=pitch
+"""
+
+import json
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import funcy
+
+from configurator import NonNegative, Positive, configure
+from model import GPT
+from utils.data.folder import hash_shards, open_data
+from utils.data.samples import Sample, read_prompts
+from utils.errors import UserError, exit_on_user_error
+from utils.files import read_json, write_json, write_jsonl
+from utils.nn.architecture import settle_architecture
+from utils.nn.generation import Sampling
+from utils.nn.loaded_model import LoadedModel
+from utils.nn.sampling_settings import *
+from utils.nn.stored_model import find_model
+from utils.preference.evaluation import data_measures, reranking_measures, side_by_side
+from utils.preference.reward_settings import *
+from utils.preference.rewards import Rewards
+from utils.train.parallel import pick_dtype
+from utils.train.ranks import Ranks, join_ranks
+
+# models and output
+checkpoint: str = "out/pretrain"  # a run, model folder, .pt file or hub id
+baseline: str | None = None  # another: for win rate under a reward, and for reward accuracy on pairs
+out_dir: str | None = None  # gets evaluation.json, and both models' samples; None: only print
+# loss
+data_dir: str | None = None  # a data folder
+split: Literal["val", "train"] = "val"  # all of it is read
+block_size: Count | None = None  # positions in a row; None: the model's
+semantic_codebook_weight: Positive = 4.0  # of the semantic streams, against the coarse ones
+last_codebook_weight: NonNegative = 0.5  # weights fall from 1 to this within each group
+# reranking
+eval_tasks: list[str] | None = None  # files of rows with context, candidates and answer
+logp_reduction: Literal["mean", "sum"] = "sum"  # a candidate's log-probability, over its tokens
+
+config = configure(globals())
+_FOR_SAMPLES = ["prompt", "prompts", "chat", "continue_from", "num_samples", "seed", *vars(Sampling())]
+
+
+@exit_on_user_error()
+def main() -> None:
+    _check_settings()
+    with join_ranks(device, master_addr, master_port, join_timeout_seconds) as ranks:
+        names = {"checkpoint": checkpoint} | ({"baseline": baseline} if baseline else {})
+        paths = [ranks.on_each_node(funcy.partial(find_model, name, setting)) for setting, name in names.items()]
+        models = [LoadedModel(path, GPT, ranks.device, pick_dtype(dtype, ranks.device)) for path in paths]
+        results: dict[str, Any] = dict(names)
+        if data_dir:
+            results["data"] = _on_data(Path(data_dir), models, ranks)
+        for task in eval_tasks or []:
+            results[task] = reranking_measures(models[0], Path(task), logp_reduction, batch_size, ranks)
+        if reward:
+            results["side_by_side"] = _on_samples(dict(zip(names, models, strict=True)), ranks)
+        ranks.say(json.dumps(results, indent=2))
+        if out_dir and ranks.is_main:
+            write_json(Path(out_dir) / "evaluation.json", {"format": 1, **results})
+
+
+def _on_data(path: Path, models: list[LoadedModel], ranks: Ranks) -> dict[str, Any]:
+    data = open_data(path, ranks.on_main(lambda: hash_shards(path)))
+    lengths = {"block_size": block_size}
+    layouts = [
+        settle_architecture(lengths, config.given, data.streams, data.frame_rate, m.config, True) for m in models
+    ]
+    for model in models:
+        data.coding.require_same(model.coding, path, model.path)
+    if len({(layout.block_size, *layout.scored_streams, *layout.delays) for layout in layouts}) > 1:
+        raise UserError("The two models lay rows out differently, so their losses can't be compared. Set block_size.")
+    layout = replace(layouts[0], use_text_loss=layouts[0].use_text_loss and data.kind != "pairs")
+    weights = layout.stream_weights(semantic_codebook_weight, last_codebook_weight)
+    return data_measures(models, data, split, layout, weights, batch_size, ranks)
+
+
+def _on_samples(models: dict[str, LoadedModel], ranks: Ranks) -> dict[str, Any]:
+    listed = read_prompts(prompt, prompts, chat, continue_from)
+    sampling = Sampling(temperature, top_k, top_p, guidance_scale, max_new_tokens)
+    rewards = Rewards(reward, ranks.device, asr_choices, whisper_seconds)
+    batches = list(funcy.chunks(batch_size, [(i, k) for i in range(len(listed)) for k in range(num_samples)]))
+
+    def scores_of(model: LoadedModel, folder: Path) -> list[float]:
+        def make(batch: list[tuple[int, int]]) -> list[Sample]:
+            samples = model.sample(listed, requests, batch, sampling, seed)
+            return rewards.score([model.write_audio(sample, folder) for sample in samples], folder)
+
+        requests = [model.request(one) for one in listed]
+        folder.mkdir(parents=True, exist_ok=True)
+        scored = funcy.lcat(ranks.map(make, batches))
+        ranks.on_main(lambda: write_jsonl(folder / "samples.jsonl", scored))
+        return [sample["reward"] for sample in scored]
+
+    with tempfile.TemporaryDirectory() as scratch:
+        scores = [scores_of(model, Path(out_dir or scratch) / name) for name, model in models.items()]
+    return side_by_side(*scores) if baseline else {"mean_reward": sum(scores[0]) / len(scores[0])}
+
+
+def _check_settings() -> None:
+    if not (data_dir or eval_tasks or reward):
+        raise UserError("Say what to measure: --data_dir, --eval_tasks, or --reward with --prompts.")
+    if not reward:
+        config.refuse(
+            [*_FOR_SAMPLES, "asr_choices", "whisper_seconds", *["baseline"] * (not data_dir)], "no reward is given"
+        )
+    if not data_dir:
+        config.refuse(
+            ["split", "block_size", "semantic_codebook_weight", "last_codebook_weight"], "no data_dir is given"
+        )
+    if not eval_tasks:
+        config.refuse(["logp_reduction"], "no eval_tasks are given; pairs are measured both ways")
+    if out_dir:
+        folder = Path(out_dir)
+        is_ours = (folder / "evaluation.json").exists() and read_json(folder / "evaluation.json", 1)
+        if not is_ours and any((folder / name).exists() for name in ("checkpoint", "baseline")):
+            raise UserError(
+                f"{folder} has a checkpoint or baseline folder that evaluate.py didn't finish. Use a new out_dir."
+            )
+        folder.mkdir(parents=True, exist_ok=True)
+
+
+if __name__ == "__main__":
+    main()

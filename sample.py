@@ -1,0 +1,93 @@
+"""Sample text or audio from a model, into a folder that rank.py can turn into pairs.
+
+$ python sample.py --checkpoint=out/pretrain --prompt="C E G A" --num_samples=4
+$ torchrun --nproc_per_node=2 sample.py --checkpoint=out/speech --prompts=prompts.txt --num_samples=50
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import funcy
+
+from configurator import Template, configure
+from model import GPT
+from utils.data.samples import FORMAT, Sample, finished_ids, read_prompts
+from utils.errors import UserError, exit_on_user_error
+from utils.files import append_lines, fingerprint, read_json, sole_writer, write_json
+from utils.nn.generation import Sampling
+from utils.nn.loaded_model import LoadedModel
+from utils.nn.sampling_settings import *
+from utils.nn.stored_model import find_model, hash_weights
+from utils.progress_bar import progress_bar
+from utils.train.parallel import pick_dtype
+from utils.train.ranks import join_ranks
+
+# model and output
+checkpoint: str = "out/pretrain"  # a run, model folder, .pt file or hub id
+out_dir: Template = "out/samples"  # gets samples.jsonl, and for audio, a file for each sample
+overwrite: bool = False  # discard the samples in out_dir
+
+config = configure(globals())
+_N_SHOWN = 8
+
+
+@exit_on_user_error()
+def main() -> None:
+    folder, listed = Path(out_dir), read_prompts(prompt, prompts, chat, continue_from)
+    sampling = Sampling(temperature, top_k, top_p, guidance_scale, max_new_tokens)
+    with join_ranks(device, master_addr, master_port, join_timeout_seconds) as ranks:
+        path = ranks.on_each_node(lambda: find_model(checkpoint, "checkpoint"))
+        model = LoadedModel(path, GPT, ranks.device, pick_dtype(dtype, ranks.device))
+        requests = [model.request(one) for one in listed]
+        identity = vars(sampling) | {
+            "seed": seed,
+            "the prompts": fingerprint([[r.prompt, r.context is not None and r.context.tolist()] for r in requests]),
+            "the weights in checkpoint": ranks.on_main(lambda: hash_weights(path)),
+        }
+        with sole_writer(folder, active=ranks.is_main):
+            done = ranks.on_main(lambda: _open_folder(folder, model, identity))
+            jobs = [(i, k) for i in range(len(listed)) for k in range(num_samples) if f"{i:05d}_{k:03d}" not in done]
+            if done:
+                ranks.say(f"{len(done):,} samples are there already")
+
+            def make(batch: list[tuple[int, int]]) -> list[Sample]:
+                return [model.write_audio(one, folder) for one in model.sample(listed, requests, batch, sampling, seed)]
+
+            rounds = list(funcy.chunks(ranks.size, funcy.chunks(batch_size, jobs)))
+            for batches in progress_bar(rounds, "sampling", "batches", disable=not ranks.is_main):
+                samples = funcy.lcat(ranks.map(make, batches))
+                ranks.on_main(funcy.partial(append_lines, folder / "samples.jsonl", samples))
+                for sample in samples[:_N_SHOWN] if batches is rounds[0] else []:
+                    ranks.say(
+                        f"{sample['id']}: {json.dumps(sample.get('file_name') or sample['text'], ensure_ascii=False)}"
+                    )
+        ranks.say(f"{len(done) + len(jobs):,} samples are in {folder / 'samples.jsonl'}")
+
+
+def _open_folder(folder: Path, model: LoadedModel, identity: dict[str, Any]) -> set[str]:
+    """Return the ids of the samples that an earlier attempt finished."""
+    path = folder / "config.json"
+    saved = read_json(path).get("sampling") if path.exists() else None
+    if saved is None and (path.exists() or (folder / "samples.jsonl").exists()):
+        raise UserError(f"{folder} holds files that sample.py didn't write, under its names. Use a new out_dir.")
+    if saved is not None:
+        read_json(path, FORMAT)
+    if overwrite:
+        for stale in (folder / f"{name}{suffix}" for name in finished_ids(folder) for suffix in (".wav", ".npy")):
+            stale.unlink(missing_ok=True)
+        (folder / "samples.jsonl").unlink(missing_ok=True)
+    elif finished_ids(folder) and (
+        changed := [name for name in identity if saved and saved.get(name) != identity[name]]
+    ):
+        raise UserError(
+            f"{folder} holds samples made with other settings ({', '.join(changed)}). Use a new out_dir, or add "
+            "--overwrite=True to discard them."
+        )
+    source = {"sampled_from": str(model.path.resolve()), "coding": model.coding.fingerprint}
+    write_json(path, {"format": FORMAT, **config, **source, "sampling": identity})
+    return finished_ids(folder)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,124 @@
+import numpy as np
+import pytest
+import torch
+
+from tests.helpers import read_jsonl, run, write_jsonl
+from tests.nn.test_model import AUDIO, OPTIONS, WINDOW, random_model
+from tests.peers import save_tiny
+from utils.data.batch import Segment
+from utils.nn.attention import SegmentAttention
+from utils.nn.generation import Request, Sampling, choose, generate
+
+PROMPTS = [[1, 5, 9, 2, 7], [3], [1, 5, 9, 2, 7], [8, 8], [4, 6, 2]]
+
+
+@torch.no_grad()
+def next_logits(model, tokens, stream):
+    tokens = torch.tensor(tokens)
+    hidden = model.hidden(tokens, torch.arange(len(tokens)), SegmentAttention((Segment(len(tokens)),)))
+    return model.head(stream).logits(hidden[-1])[: model.head(stream).n_ids]
+
+
+def uncached_text(model, prompt, ends, guidance):
+    ids = []
+    while len(prompt + ids) <= model.config.block_size and not set(ids) & set(ends):
+        prompted, blank = (next_logits(model, [[i] for i in start + ids], "text") for start in (prompt, [0]))
+        ids.append((blank + guidance * (prompted - blank)).argmax().item())
+    return ids
+
+
+def uncached_audio(model, prompt, context, n_most):
+    config = model.config
+    sizes, frames, length = list(config.audio_streams.values()), {}, len(context) + n_most
+    tokens = [[token] + [-1] * len(sizes) for token in prompt] + [[-1] + [size + 1 for size in sizes]]
+    for step in range(100):
+        row = [-1]
+        for s, (stream, shift) in enumerate(zip(config.audio_streams, config.delays, strict=True)):
+            frame = step - shift
+            if 0 <= frame < len(context):
+                frames[frame, s] = context[frame][s]
+            elif 0 <= frame < length:
+                may_end = s == 0 and frame > len(context)
+                frames[frame, s] = next_logits(model, tokens, stream)[: sizes[s] + may_end].argmax().item()
+                length = frame if frames[frame, s] == sizes[s] else length
+            row.append(frames[frame, s] if 0 <= frame < length else sizes[s] + (frame != length))
+        tokens.append(row)
+    return [[frames[frame, s] for s in range(len(sizes))] for frame in range(length)]
+
+
+@pytest.mark.parametrize(("options", "guidance"), [({}, 1), (OPTIONS | WINDOW, 1), (OPTIONS, 2)])
+def test_cached_text_equals_uncached_token_for_token(options, guidance):
+    model, ends = random_model(**options).eval(), [11, 12, 13]
+    results = generate(model, [Request(p, [0], [0]) for p in PROMPTS], Sampling(0, guidance_scale=guidance), ends)
+    assert [ids[:, 0].tolist() for ids in results] == [uncached_text(model, p, ends, guidance) for p in PROMPTS]
+    assert len({len(ids) for ids in results}) > 1
+
+
+@pytest.mark.parametrize("options", [{"coarse_n_codebooks": 0}, {"coarse_n_codebooks": 3} | WINDOW, {}])
+def test_cached_audio_equals_uncached_keeps_its_context_and_holds_only_real_codes(options):
+    model = random_model(**AUDIO | options).eval()
+    model.heads["semantic_0"].weight.data[30] *= 3  # so that some clips end by themselves
+    n_streams = len(model.config.audio_streams)
+    contexts = [np.random.default_rng(n).integers(20, size=(n, n_streams)) for n in (0, 1, 0, 6, 0)]
+    requests = [Request(prompt, [], [0], context) for prompt, context in zip(PROMPTS, contexts, strict=True)]
+    results = generate(model, requests, Sampling(0, max_new_tokens=12), [])
+    assert [codes.tolist() for codes in results] == [uncached_audio(model, r.prompt, r.context, 12) for r in requests]
+    assert all((codes < list(model.config.audio_streams.values())).all() for codes in results)
+    assert len({len(codes) for codes in results}) > 1
+
+
+def test_samples_of_one_prompt_are_independent_from_the_first_token_and_of_their_batch():
+    model = random_model().eval()
+    requests = [Request([1, 5], [0], [7, i]) for i in range(4000)]
+    results = generate(model, requests, Sampling(0.8, max_new_tokens=2), [])
+    shares = np.bincount([ids[0, 0] for ids in results], minlength=70) / 4000
+    assert shares == pytest.approx((next_logits(model, [[1], [5]], "text") / 0.8).softmax(0).numpy(), abs=0.02)
+    assert np.array_equal(generate(model, requests[5:8], Sampling(0.8, max_new_tokens=2), []), results[5:8])
+
+
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "kept"),
+    [(None, 1, {0, 1, 2, 3}), (3, 1, {1, 2, 3}), (None, 0.7, {1, 3}), (2, 0.55, {1}), (9, 1e-9, {1})],
+)
+def test_top_k_then_top_p_leave_at_least_one_id(top_k, top_p, kept):
+    logits = torch.tensor([0.05, 0.5, 0.15, 0.3, 0]).log().expand(101, -1)
+    assert set(choose(logits, torch.linspace(0, 1, 101), Sampling(1, top_k, top_p)).tolist()) == kept
+
+
+def test_greedy_text_equals_transformers_generate(text, tmp_path):
+    theirs = save_tiny(tmp_path / "m", text / "corpus", family="Mistral", sliding_window=6)
+    run("sample.py", checkpoint=tmp_path / "m", prompt="the cat", temperature=0, max_new_tokens=40, out_dir="s")
+    expected = theirs.generate(torch.tensor([list(b"the cat")]), max_new_tokens=40, do_sample=False)[0, 7:]
+    assert read_jsonl(tmp_path / "s" / "samples.jsonl")[0]["ids"] == expected.tolist()
+
+
+def test_overfit_clips_of_6_and_11_frames_stop_at_those_lengths(tmp_path):
+    clips = {name: np.random.default_rng(n).integers(16, size=(n, 3)) for name, n in (("a", 6), ("b", 11))}
+    for name, codes in clips.items():
+        np.save(f"{name}.npy", codes)
+    write_jsonl(tmp_path / "m.jsonl", [{"file_name": f"{name}.npy", "text": name} for name in clips])
+    run(
+        "prepare_memmap.py",
+        input="m.jsonl",
+        out_dir="d",
+        val_fraction=0,
+        semantic_codebook_size=16,
+        coarse_codebook_size=16,
+    )
+    run(
+        "train_pretrain.py",
+        data_dir="d",
+        out_dir="run",
+        max_iters=120,
+        learning_rate=0.01,
+        n_layer=2,
+        d_head=8,
+        block_size=32,
+    )
+    run("sample.py", checkpoint="run", prompts="m.jsonl", temperature=0, out_dir="s")
+    for sample in read_jsonl(tmp_path / "s" / "samples.jsonl"):
+        assert (
+            sample["codes"]
+            == np.load(tmp_path / "s" / sample["file_name"]).tolist()
+            == clips[sample["prompt"]].tolist()
+        )

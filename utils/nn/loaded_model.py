@@ -1,0 +1,126 @@
+"""A stored model, loaded whole on one device, to score batches and to turn prompts into samples."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import soundfile
+import torch
+from torch import Tensor
+
+from utils.audio.recordings import Clip, read_codes, read_recording
+from utils.data.batch import Batch
+from utils.data.chat import Conversation, render
+from utils.data.samples import Prompt, Sample
+from utils.errors import UserError
+from utils.nn.architecture import GPTConfig
+from utils.nn.generation import Request, Sampling, generate
+from utils.nn.start import new_parameters
+from utils.nn.stored_model import open_model
+
+
+class LoadedModel:
+    def __init__(self, path: Path, build: Callable[[GPTConfig], Any], device: torch.device, dtype: str) -> None:
+        stored = open_model(path).merged()
+        self.path, self.config, self.coding = path, stored.config, stored.coding
+        self._device, self._dtype = device, getattr(torch, dtype)
+        with torch.device("meta"):
+            self._model = build(replace(stored.config, dropout=0.0))
+        new_parameters(self._model, stored, strict=True, say=print)
+        weights = {name: stored.tensor(name).to(device, torch.float32, copy=True) for name in stored.entries}
+        self._model.load_state_dict(weights, assign=True)
+        if stored.coding.tokenizer is None:
+            raise UserError(f"{path} has no tokenizer. Copy the tokenizer*.json files of its data into that folder.")
+        self.tokenizer = stored.coding.tokenizer
+
+    @torch.no_grad()
+    def losses(self, batch: Batch) -> Tensor:
+        """Summed cross-entropy, (rows, streams), on the CPU."""
+        with self._autocast():
+            return self._model(batch.to(self._device)).cpu()
+
+    def encode_prompt(self, text: str | Conversation) -> list[int]:
+        """As preparation encodes it."""
+        if self.config.audio_streams and not isinstance(text, str):
+            raise UserError("an audio model takes plain text, not a conversation. Leave out --chat.")
+        if self.config.audio_streams:
+            return self.tokenizer.encode_start(str(text).strip())[: self.config.t_text]
+        rendered = text if isinstance(text, str) else render(self.tokenizer, text, add_generation_prompt=True)
+        return self.tokenizer.encode_start(rendered) or [self.tokenizer.end_id]
+
+    def request(self, prompt: Prompt) -> Request:
+        """Check and encode a prompt. Each of its samples then needs a seed."""
+        try:
+            ids = self.encode_prompt(prompt.text)
+            if len(ids) > self.config.block_size:
+                raise UserError(f"it has {len(ids)} tokens, and the model reads {self.config.block_size}. Shorten it.")
+            context = self._context(Clip(prompt.continue_from)) if prompt.continue_from else None
+        except UserError as error:
+            raise UserError(f"{prompt.origin}: {error}") from None
+        return Request(ids, self.encode_prompt(""), [], context)
+
+    def sample(
+        self,
+        prompts: Sequence[Prompt],
+        requests: Sequence[Request],
+        jobs: Sequence[tuple[int, int]],
+        sampling: Sampling,
+        seed: int,
+    ) -> list[Sample]:
+        """One batch. A job is a prompt's number and a sample's."""
+        with self._autocast():
+            batch = [requests[i]._replace(seed=[seed, i, k]) for i, k in jobs]
+            results = generate(self._model, batch, sampling, self.tokenizer.ends)
+        samples = []
+        for (i, k), request, ids in zip(jobs, batch, results, strict=True):
+            sample = prompts[i].fields | {"id": f"{i:05d}_{k:03d}", "prompt": prompts[i].text}
+            if self.config.audio_streams:
+                sample |= {
+                    "codes": ids.tolist(),
+                    "context_frames": 0 if request.context is None else len(request.context),
+                }
+            else:
+                text = self.tokenizer.decode_continuation(ids[: len(ids) - (ids[-1, 0] in self.tokenizer.ends), 0])
+                sample |= {"text": text, "prompt_ids": request.prompt, "ids": ids[:, 0].tolist()}
+            samples.append(sample)
+        return samples
+
+    def write_audio(self, sample: Sample, folder: Path) -> Sample:
+        """Add a WAV file to a sample of codes, or with no codec, a .npy file."""
+        if "codes" not in sample:
+            return sample
+        codec, codes = self.coding.codec, np.array(sample["codes"])
+        name = f"{sample['id']}.{'wav' if codec else 'npy'}"
+        with (folder / name).open("wb") as file:
+            if codec:
+                soundfile.write(file, codec.decode(codes).clip(-1, 1), codec.sample_rate, format="WAV")
+            else:
+                np.save(file, codes)
+        return sample | {"file_name": name}
+
+    def _context(self, clip: Clip) -> np.ndarray:
+        codec, sizes = self.coding.codec, list(self.config.audio_streams.values())
+        if not sizes or not (codec or clip.is_codes):
+            raise UserError("continue_from needs an audio model with a codec, or else codes as .npy. Leave it out.")
+        if not clip.path.is_file():
+            raise UserError(f"there is no recording at {clip.path}. Check continue_from.")
+        # The last frame is left out: it straddles the recording's end, and would tell the model to stop.
+        codes = (
+            codec.encode(read_recording(clip, codec.sample_rate))[:-1]
+            if codec and not clip.is_codes
+            else read_codes(clip)
+        )
+        codes = np.array(codes[:, : len(sizes)], np.int64)
+        if codes.shape[1] < len(sizes) or ((codes < 0) | (codes >= sizes)).any():
+            raise UserError(f"{clip.path} doesn't hold (frames, streams) codes for codebooks of {sizes}. Check it.")
+        if len(codes) >= self.config.max_frames:
+            raise UserError(
+                f"{clip.path} has {len(codes)} frames, and the model holds {self.config.max_frames}. Cut it."
+            )
+        return codes
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self._device.type, self._dtype, enabled=self._dtype != torch.float32)

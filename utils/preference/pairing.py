@@ -1,0 +1,54 @@
+"""Turn scored or voted samples into the rows of a pairs file, or a reward into a filter for existing pairs."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import funcy
+
+from utils.data.folder import Data
+from utils.data.prepare.splitting import pair_by_score
+from utils.data.samples import Sample, by_prompt
+from utils.errors import UserError
+
+
+def pair_samples(scored: list[Sample], per_prompt: int | None, min_margin: float) -> list[tuple[Sample, Sample]]:
+    """(chosen, rejected), in the order of the prompts."""
+    return [
+        (group[better], group[worse])
+        for group in by_prompt(scored)
+        for better, worse in pair_by_score([sample["reward"] for sample in group], min_margin)[:per_prompt]
+    ]
+
+
+def pair_row(chosen: Sample, rejected: Sample, source: dict[str, Any], audio_folder: str) -> dict[str, Any]:
+    """`source` has the settings of sample.py. A model's own ids go along, so that nothing is encoded twice."""
+    row = funcy.project(chosen, ["prompt", "prompt_ids", "context_frames", "dataset", "split"])
+    for side, sample in (("chosen", chosen), ("rejected", rejected)):
+        row |= (
+            {f"{side}_audio": f"{audio_folder}/{sample['file_name']}"}
+            if "file_name" in sample
+            else {side: sample["text"]}
+        )
+        row |= {f"{side}_{name}": sample[name] for name in ("id", "reward", "codes", "ids") if name in sample}
+    return row | funcy.project(source, ["sampled_from", "coding"])
+
+
+def samples_of_pairs(data: Data) -> Iterator[Sample]:
+    """The training rows of a folder of pairs, decoded."""
+    tokenizer, codec, split = data.coding.tokenizer, data.coding.codec, data.splits["train"]
+    if data.kind != "pairs":
+        raise UserError(f"{data.path} holds no pairs, and a filter keeps the pairs that a reward agrees with.")
+    assert tokenizer
+    for row in (split[i] for i in range(len(split))):
+        if data.streams["semantic_n_codebooks"]:
+            heard = {"audio": codec.decode(row.frames), "sample_rate": codec.sample_rate} if codec else {}
+            yield {
+                "id": f"row {row.number}",
+                "prompt": tokenizer.decode(row.prompt),
+                "codes": row.frames.tolist(),
+                **heard,
+            }
+        else:
+            prompt, reply = row.frames[: row.spans[0, 0], 0], row.frames[row.spans[0, 0] :, 0]
+            text = tokenizer.decode_continuation(reply[: len(reply) - (reply[-1] in tokenizer.ends)])
+            yield {"id": f"row {row.number}", "prompt": tokenizer.decode(prompt), "text": text}

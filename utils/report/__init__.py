@@ -1,0 +1,1 @@
+"""report.html, and the warnings that it and the console give."""
