@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from utils.data.batch import Batch
 from utils.nn.architecture import GPTConfig
 from utils.nn.attention import SegmentAttention
+from utils.nn.block_sparse import BlockSparseAttention
 from utils.nn.scoring import MAX_LOGITS, Head, summed_cross_entropy
 
 _Attend = Callable[[Tensor, Tensor, Tensor, int | None, int], Tensor]  # q, k, v, window, layer
@@ -39,9 +40,7 @@ def _rope_tables(config: GPTConfig, position_ids: Tensor) -> Tensor:
     )
     if scaling := config.rope_scaling:
         slowed = frequencies / scaling["factor"]
-        if (
-            scaling["rope_type"] == "llama3"
-        ):  # waves that turned often in the first training's context stay as they were
+        if scaling["rope_type"] == "llama3":  # waves that turned often in the first context stay as they were
             turns = scaling["original_max_position_embeddings"] * frequencies / (2 * math.pi)
             low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
             slowed = slowed.lerp(frequencies, ((turns - low) / (high - low)).clamp(0, 1))
@@ -103,9 +102,10 @@ class _Block(nn.Module):
 class GPT(nn.Module):
     """Trainers build it on the meta device, and fill each parameter from a file or from `initial_weight`."""
 
-    def __init__(self, config: GPTConfig) -> None:
+    def __init__(self, config: GPTConfig, block_sparse: bool = False) -> None:
+        """`block_sparse` attention is fast only in compiled blocks, and has a backward pass only on CUDA."""
         super().__init__()
-        self.config = config
+        self.config, self._block_sparse = config, block_sparse
         # An audio stream's ids are its codes, then the end token, then filler, which is never predicted.
         self._n_ids = {"text": config.text_codebook_size} | {s: size + 1 for s, size in config.audio_streams.items()}
         padded = {s: math.ceil((n + (s != "text")) / 64) * 64 for s, n in self._n_ids.items()}
@@ -118,7 +118,11 @@ class GPT(nn.Module):
 
     def forward(self, batch: Batch, z_loss_scale: float = 0.0) -> Tensor:
         """Summed cross-entropy, (rows, streams)."""
-        hidden = self.hidden(batch.tokens, batch.position_ids, SegmentAttention(batch.segments))
+        attend: _Attend = SegmentAttention(batch.segments)
+        if self._block_sparse and BlockSparseAttention.suits(batch.n_positions, self.config.d_head):
+            windows = map(self.config.window, range(self.config.n_layer))
+            attend = BlockSparseAttention(batch.segments, windows, batch.tokens.device)
+        hidden = self.hidden(batch.tokens, batch.position_ids, attend)
         heads = {stream: self.head(stream) for stream in batch.targets}
         return summed_cross_entropy(hidden, heads, batch.targets, batch.n_rows, z_loss_scale)
 

@@ -75,12 +75,11 @@ config = configure(globals(), also=OTHER_NAMES, adjust=apply_other_names)
 
 
 def _objective(
-    losses: Tensor, ref_losses: Tensor, batch: Batch, stream_weights: list[float], clip: float | None
+    losses: Tensor, ref_losses: Tensor, batch: Batch, weights: Tensor, clip: float | None
 ) -> tuple[Mean, dict[str, Mean]]:
     """Both losses are mean cross-entropies, (rows, streams). Row 2i is rejected, and row 2i + 1 is chosen."""
-    weights = losses.new_tensor(stream_weights)
     logp = log_probabilities(losses, batch.counts, weights, logp_reduction)  # (pairs, 2)
-    ref_logp = log_probabilities(ref_losses.to(losses), batch.counts, weights, logp_reduction)
+    ref_logp = log_probabilities(ref_losses, batch.counts, weights, logp_reduction)
     preference = preference_loss(loss_type, logp, ref_logp, dpo_beta, label_smoothing, simpo_gamma)  # (pairs,)
     chosen_loss = losses[1::2] @ weights
     kept = ~(chosen_loss > (clip or torch.inf))  # written so that a NaN is kept, and seen
@@ -102,7 +101,7 @@ def main() -> None:
     _check_settings()
     with join_ranks(device, master_addr, master_port, join_timeout_seconds) as ranks:
         inputs = open_inputs(config, ranks, GPT, paired=True)
-        weights = inputs.layout.stream_weights(semantic_codebook_weight, last_codebook_weight)
+        weights = inputs.stream_weights
         with start_run(config, ranks, inputs.task) as run:
             reference = _reference(run, ranks, inputs)
 

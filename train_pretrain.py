@@ -80,10 +80,9 @@ grad_clip: NonNegative = 1.0  # the largest gradient norm; 0: no limit
 config = configure(globals(), also=OTHER_NAMES, adjust=apply_other_names)
 
 
-def _objective(summed: Tensor, batch: Batch, stream_weights: list[float]) -> tuple[Mean, dict[str, Mean]]:
+def _objective(summed: Tensor, batch: Batch, weights: Tensor) -> tuple[Mean, dict[str, Mean]]:
     """Cross-entropy for each target, weighted by stream. `summed` is (rows, streams)."""
     totals, counts = summed.sum(dim=0), batch.counts.sum(dim=0)  # (streams,)
-    weights = summed.new_tensor(stream_weights)
     loss = Mean((totals * weights).sum(), (counts * weights).sum())
     by_stream = {f"loss_{stream}": Mean(totals[i], counts[i]) for i, stream in enumerate(batch.targets)}
     return loss, {"loss": loss, **by_stream, "cut_share": Mean(batch.n_cut, batch.n_rows)}
@@ -93,7 +92,7 @@ def _objective(summed: Tensor, batch: Batch, stream_weights: list[float]) -> tup
 def main() -> None:
     with join_ranks(device, master_addr, master_port, join_timeout_seconds) as ranks:
         inputs = open_inputs(config, ranks, GPT, paired=False)
-        weights = inputs.layout.stream_weights(semantic_codebook_weight, last_codebook_weight)
+        weights = inputs.stream_weights
         with start_run(config, ranks, inputs.task) as run:
             for step in run.steps(measure=lambda batch: _objective(run.model(batch), batch, weights)[1]):
                 for batch in step.micro_batches():

@@ -20,9 +20,10 @@ from utils.errors import UserError
 from utils.files import fingerprint
 from utils.gpt_other_names import OTHER_NAMES, check_other_names, refuse_unadopted
 from utils.hub import is_hub_id
-from utils.nn.architecture import GPTConfig, settle_architecture
+from utils.nn.architecture import settle_architecture
 from utils.nn.lora import Adapter, settle_adapter
 from utils.nn.model_folder import copy_to_node, write_model
+from utils.nn.scoring import sum_dtype
 from utils.nn.start import choose_trained, new_parameters, starting_weight
 from utils.nn.stored_model import StoredModel, find_model, hash_weights, open_model
 from utils.train.interfaces import Task
@@ -42,12 +43,13 @@ _NOT_COMPARED = frozenset(
 class Inputs:
     task: Task
     layout: Layout  # of this run's batches
+    stream_weights: torch.Tensor  # (scored streams,), on the device
     data: Data
     splits: dict[str, Rows | Windows]  # whole, even where the training rows are staged or filtered
     start: dict[str, Any]  # all that decides the starting model's outputs
 
 
-def open_inputs(config: Config, ranks: Ranks, build: Callable[[GPTConfig], Any], paired: bool) -> Inputs:
+def open_inputs(config: Config, ranks: Ranks, build: Callable[..., Any], paired: bool) -> Inputs:
     """`build` makes the model, which this floor may not import."""
     origin, weights, stored = _open_preloaded(config, ranks, required=paired)
     data = _open_data(config, ranks, paired, has_model=stored is not None)
@@ -68,7 +70,7 @@ def open_inputs(config: Config, ranks: Ranks, build: Callable[[GPTConfig], Any],
         start["adapter_scale"] = stored.adapter.alpha / stored.adapter.r
         stored = stored if adapter else stored.merged()
     with torch.device("meta"):
-        model = build(architecture)
+        model = build(architecture, block_sparse=config.compile and ranks.device.type == "cuda")
     if adapter:
         adapter.inject(model, 0.0 if paired else config.lora_dropout)
     new = new_parameters(model, stored, config.preload_strict, ranks.say)
@@ -115,7 +117,9 @@ def open_inputs(config: Config, ranks: Ranks, build: Callable[[GPTConfig], Any],
     for split, examples in splits.items():
         if n_dropped := len(examples) - len(examples.scorable()):
             ranks.say(f"dropped {n_dropped:,} {split} pairs whose context fills t_audio={layout.t_audio}")
-    return Inputs(task, layout, data, splits, start | ({"seed": config.seed} if new else {}))
+    shares = layout.stream_weights(config.semantic_codebook_weight, config.last_codebook_weight)
+    stream_weights = torch.tensor(shares, dtype=sum_dtype(ranks.device), device=ranks.device)
+    return Inputs(task, layout, stream_weights, data, splits, start | ({"seed": config.seed} if new else {}))
 
 
 def _open_preloaded(config: Config, ranks: Ranks, required: bool) -> tuple[Path | None, str | None, StoredModel | None]:

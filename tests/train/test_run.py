@@ -95,7 +95,7 @@ def test_best_is_the_model_with_the_lowest_validation_loss(pretrain, tmp_path):
     (tmp_path / "t.txt").write_text("ab" * 450 + "a" * 100)  # the end, held out, breaks the pattern
     run("prepare_memmap.py", input=tmp_path / "t.txt", out_dir=tmp_path / "d")
     pretrain |= {"data_dir": tmp_path / "d"}
-    run("train_pretrain.py", **pretrain | {"max_iters": 60, "eval_interval": 2, "learning_rate": 0.01})
+    run("train_pretrain.py", **pretrain | {"max_iters": 100, "eval_interval": 4, "learning_rate": 0.01, "min_lr": 0.01})
     losses = [row["val/loss"] for row in metrics(pretrain["out_dir"]) if "val/loss" in row]
     assert min(losses) < losses[-1] - 0.1
     best = {"preload_checkpoint": pretrain["out_dir"] / "best", "out_dir": tmp_path / "again", "eval_only": True}
@@ -107,7 +107,9 @@ def test_each_row_is_dealt_once_in_an_epoch_however_the_batch_is_split():
     order = Order(n_examples=29, per_step=12, steps_per_epoch=3, seed=1)
     for size, n_micro_steps in ((1, 1), (3, 2), (4, 3)):
         deals = [Deal(rank, size, 12 // size // n_micro_steps) for rank in range(size)]
-        hands = [deal.hand(order.examples(step)[1], n_micro_steps) for step in range(3, 6) for deal in deals]
+        hands = [
+            deal.hand(rows, rows % 7, n_micro_steps) for _, rows in map(order.examples, (3, 4, 5)) for deal in deals
+        ]
         assert all(len(hand) == n_micro_steps and max(map(len, hand)) <= deals[0].per_batch for hand in hands)
         assert sorted(np.concatenate([batch for hand in hands for batch in hand])) == list(range(29))
 

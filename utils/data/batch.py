@@ -1,7 +1,8 @@
 """The one batch layout: a flat run of positions with no padding, and a list of targets to score."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -38,14 +39,15 @@ class Batch:
     def n_positions(self) -> int:
         return len(self.tokens)
 
+    def pinned(self) -> "Batch":
+        return self._moved(Tensor.pin_memory)
+
     def to(self, device: torch.device) -> "Batch":
-        return replace(
-            self,
-            tokens=self.tokens.to(device),
-            position_ids=self.position_ids.to(device),
-            targets={stream: targets.to(device) for stream, targets in self.targets.items()},
-            counts=self.counts.to(device),
-        )
+        return self._moved(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
+
+    def _moved(self, move: Callable[[Tensor], Tensor]) -> "Batch":
+        tensors: dict[str, Any] = {name: move(getattr(self, name)) for name in ("tokens", "position_ids", "counts")}
+        return replace(self, targets={stream: move(listed) for stream, listed in self.targets.items()}, **tensors)
 
     def __str__(self) -> str:
         return (

@@ -32,6 +32,9 @@ class Examples(ABC):
     def rows(self, i: int, epoch: int) -> list[Row]: ...
 
     @abstractmethod
+    def sizes(self, indices: np.ndarray, epoch: int) -> np.ndarray: ...
+
+    @abstractmethod
     def largest(self, n: int) -> list[Row]:
         """The rows of the `n` longest examples."""
 
@@ -77,6 +80,9 @@ class Windows(Examples):
         start, stop = i * size + shift, min((i + 1) * size, total) + shift
         # The last windows wrap around.
         return [*self._pieces(start, min(stop, total)), *self._pieces(max(0, start - total), stop - total)]
+
+    def sizes(self, indices: np.ndarray, epoch: int) -> np.ndarray:
+        return np.full(len(indices), self.layout.block_size)
 
     def largest(self, n: int) -> list[Row]:
         return [row for i in range(min(n, len(self))) for row in self.rows(i, 0)]
@@ -181,18 +187,20 @@ class Rows(Examples):
         return (indices if self.members is None else self.members[indices])[:, None] * self._stride + sides
 
     def _lengths(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """In pieces: examples, and their rows' positions before and after cutting."""
         for first in range(0, len(self), _SCAN):
             indices = np.arange(first, min(first + _SCAN, len(self)))
-            index = self.split.index[self._stored_rows(indices)]
-            if self.layout.audio_streams:
-                frames, prompt = index["length"] + 1, index["prompt_length"]
-                whole = frames + prompt
-                kept = np.minimum(frames, self.layout.max_frames) + np.minimum(prompt, self.layout.t_text)
-            else:
-                whole = index["length"] - (self.split.spans[index["span_start"], 0] > 0)
-                kept = np.minimum(whole, self.layout.block_size)
-            yield indices, whole, kept
+            yield indices, *self._whole_and_kept(indices)
+
+    def sizes(self, indices: np.ndarray, epoch: int) -> np.ndarray:
+        return self._whole_and_kept(indices)[1].sum(axis=1)
+
+    def _whole_and_kept(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        index = self.split.index[self._stored_rows(indices)]
+        if self.layout.audio_streams:
+            frames, prompt = index["length"] + 1, index["prompt_length"]
+            return frames + prompt, np.minimum(frames, self.layout.max_frames) + np.minimum(prompt, self.layout.t_text)
+        whole = index["length"] - (self.split.spans[index["span_start"], 0] > 0)
+        return whole, np.minimum(whole, self.layout.block_size)
 
 
 @dataclass(frozen=True)
@@ -217,6 +225,9 @@ class Mixture(Examples):
         if n_draws % len(part):
             position = int(shuffled(np.array([position]), len(part), self.seed, own_epoch)[0])
         return part.rows(position, own_epoch)
+
+    def sizes(self, indices: np.ndarray, epoch: int) -> np.ndarray:
+        return np.ones(len(indices))
 
     def largest(self, n: int) -> list[Row]:
         drawn = (part.largest(n) for part, weight in zip(self.parts, self.weights, strict=True) if weight)

@@ -23,13 +23,17 @@ class Head(NamedTuple):
         return F.linear(hidden, self.weight, bias).float()
 
 
+def sum_dtype(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64  # MPS has no float64
+
+
 def summed_cross_entropy(
     hidden: Tensor, heads: Mapping[str, Head], targets: Mapping[str, Tensor], n_rows: int, z_loss_scale: float
 ) -> Tensor:
     """(rows, streams). Past the bound, logits are made in chunks, and made again in the backward pass."""
     n_logits = sum(listed.shape[1] * len(heads[stream].weight) for stream, listed in targets.items())
     recompute = torch.is_grad_enabled() and n_logits > MAX_LOGITS
-    exact = torch.float32 if hidden.device.type == "mps" else torch.float64  # MPS has no float64
+    exact = sum_dtype(hidden.device)
     sums = []
     for stream, (positions, ids, rows) in targets.items():
         head = heads[stream]

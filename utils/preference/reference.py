@@ -17,6 +17,7 @@ from utils.data.batch import Batch
 from utils.data.examples import Examples
 from utils.errors import UserError
 from utils.files import fingerprint
+from utils.nn.scoring import sum_dtype
 from utils.preference.cache_files import CacheFiles
 from utils.progress_bar import progress_bar
 from utils.train.ranks import Ranks
@@ -32,12 +33,14 @@ class Reference:
         self._record, self._ranks, self._dtype = record, ranks, dtype
 
     def losses(self, batch: Batch) -> Tensor:
-        """Mean cross-entropy, (rows, streams), on the CPU."""
-        return torch.from_numpy(self._losses[batch.split][batch.numbers])
+        """Mean cross-entropy, (rows, streams), on the batch's device."""
+        device = batch.counts.device
+        losses = torch.from_numpy(self._losses[batch.split][batch.numbers]).to(sum_dtype(device))
+        return losses.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else losses.to(device)
 
     def check(self, batch: Batch, policy_losses: Tensor) -> None:
         """Stop unless the untrained policy agrees with the cache. Every rank must call this together."""
-        gaps = (policy_losses.detach().cpu() - self.losses(batch)).abs().numpy()
+        gaps = (policy_losses.detach() - self.losses(batch)).abs().cpu().numpy()
         worst = np.max(self._ranks.gather(gaps.max(initial=0)))
         if not worst <= _NOISE[self._dtype]:
             raise UserError(
@@ -50,7 +53,7 @@ class NoReference:
     """Stands in for the reference of a loss that has none."""
 
     def losses(self, batch: Batch) -> Tensor:
-        return torch.zeros(batch.counts.shape)
+        return torch.zeros_like(batch.counts, dtype=sum_dtype(batch.counts.device))
 
     def check(self, batch: Batch, policy_losses: Tensor) -> None:
         pass

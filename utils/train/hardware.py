@@ -1,5 +1,6 @@
 """What the machine is, how well it is used, and what to say when its memory runs out."""
 
+import ctypes
 import importlib.metadata
 import platform
 import resource
@@ -15,6 +16,7 @@ import torch
 
 from utils.errors import UserError
 
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
 # Dense 16-bit TFLOP/s, by the names that CUDA reports. The first match counts.
 _PEAK_TFLOPS = {
     "H100 PCIe": 756,
@@ -27,6 +29,16 @@ _PEAK_TFLOPS = {
     "L40S": 362,
     "RTX 4090": 165,
 }
+
+
+def tune(device: torch.device, dtype: str) -> None:
+    if device.type == "cuda" and dtype != "float32":  # float32 is asked for by those who want its precision
+        torch.set_float32_matmul_precision("high")
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        # Keep freed memory: malloc would hand every large tensor back, and fault its pages in again on each step.
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def device_name(device: torch.device) -> str:

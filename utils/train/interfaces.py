@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,6 +17,7 @@ class Packed(Protocol):
     def n_positions(self) -> int: ...
     @property
     def n_targets(self) -> int: ...
+    def pinned(self) -> Self: ...
     def to(self, device: torch.device) -> Self: ...
 
 
@@ -23,6 +25,9 @@ class Examples(Protocol):
     def __len__(self) -> int: ...
     def batch(self, indices: Iterable[int], epoch: int = 0) -> Any:
         """A `Packed` batch. With no indices, one that runs through the model and has no weight."""
+
+    def sizes(self, indices: np.ndarray, epoch: int) -> np.ndarray:
+        """Each example's positions, at most, without reading it."""
 
     def largest_batch(self, n: int) -> Any: ...
 

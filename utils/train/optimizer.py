@@ -1,6 +1,5 @@
 """AdamW on gradients that were summed over a step, and are divided here, once."""
 
-import math
 import re
 from collections.abc import Mapping
 
@@ -8,7 +7,7 @@ import funcy
 import torch
 from torch import Tensor, nn
 
-from utils.train.parallel import local_part, whole
+from utils.train.parallel import whole
 
 
 class Optimizer:
@@ -31,19 +30,27 @@ class Optimizer:
         """The live tensors, by parameter name."""
         return {name: self._adamw.state[parameter] for name, parameter in self._parameters.items()}
 
-    def norms_by_layer(self, scale: float) -> dict[str, float]:
+    def norms_by_layer(self, scale: Tensor) -> dict[str, Tensor]:
         layers = funcy.group_by(lambda name: re.match(r".*?\.\d+|[^.]+", name)[0], self._parameters)  # type: ignore[index]
         return {layer: self._norm(names) * scale for layer, names in layers.items()}
 
-    def step(self, scale: float, learning_rate: float) -> float:
-        """Scale and clip the gradients, and apply them if they are finite. Return their norm before clipping."""
+    def step(self, scale: Tensor, learning_rate: float) -> Tensor:
+        """Scale and clip the gradients, and apply them if they are finite. Return their norm before clipping.
+
+        The fused kernel scales and skips as it would for a GradScaler: one pass, and no wait for the device.
+        """
         norm = self._norm(list(self._parameters)) * scale
-        if math.isfinite(norm):
-            clip = min(1.0, self._grad_clip / (norm + 1e-6)) if self._grad_clip else 1.0
-            torch._foreach_mul_([local_part(grad) for grad in self._gradients(list(self._parameters))], scale * clip)
-            for group in self._adamw.param_groups:
-                group["lr"] = learning_rate
-            self._adamw.step()
+        if self._grad_clip:
+            scale = scale * (self._grad_clip / (norm + 1e-6)).clamp(max=1)
+        if norm.device.type != "mps":  # whose kernel may ignore these two
+            vars(self._adamw).update(grad_scale=(1 / scale).float(), found_inf=(~norm.isfinite()).float())
+        elif norm.isfinite():
+            torch._foreach_mul_(self._gradients(list(self._parameters)), scale)
+        else:
+            return norm
+        for group in self._adamw.param_groups:
+            group["lr"] = learning_rate
+        self._adamw.step()
         return norm
 
     def zero_grad(self) -> None:
@@ -52,5 +59,5 @@ class Optimizer:
     def _gradients(self, names: list[str]) -> list[Tensor]:
         return [grad for name in names if (grad := self._parameters[name].grad) is not None]
 
-    def _norm(self, names: list[str]) -> float:
-        return whole(nn.utils.get_total_norm(self._gradients(names))).item()
+    def _norm(self, names: list[str]) -> Tensor:
+        return whole(nn.utils.get_total_norm(self._gradients(names)))

@@ -1,6 +1,8 @@
 """What a run will do: its length, which examples each rank reads, and at what learning rate."""
 
+import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,7 @@ from utils.data.order import shuffled
 from utils.errors import UserError
 from utils.train.checkpoints import saved_steps
 from utils.train.folder import FREE_SETTINGS
-from utils.train.interfaces import Task
+from utils.train.interfaces import Examples, Task
 from utils.train.parallel import pick_dtype, shard_count
 from utils.train.ranks import Ranks
 
@@ -25,10 +27,16 @@ class Deal:
     size: int
     per_batch: int
 
-    def hand(self, examples: np.ndarray, n_micro_steps: int | None = None) -> list[np.ndarray]:
-        """This rank's micro-batches. All ranks get equally many, so some may be empty."""
-        n_micro_steps = n_micro_steps or math.ceil(len(examples) / (self.per_batch * self.size))
-        return np.array_split(examples, n_micro_steps * self.size)[self.rank :: self.size]
+    def hand(self, examples: np.ndarray, sizes: np.ndarray, n_micro_steps: int | None = None) -> list[np.ndarray]:
+        """This rank's micro-batches. All ranks get equally many, so some may be empty.
+
+        Dealt from the longest down, to and fro, so that no rank waits long for another.
+        """
+        n_batches = self.size * (n_micro_steps or math.ceil(len(examples) / (self.per_batch * self.size)))
+        lap, seat = np.divmod(np.argsort(np.argsort(-sizes, kind="stable")), max(1, n_batches))
+        owners = np.where(lap % 2, n_batches - 1 - seat, seat)
+        ends = np.cumsum(np.bincount(owners, minlength=n_batches))
+        return np.split(examples[np.argsort(owners, kind="stable")], ends)[self.rank : n_batches : self.size]
 
 
 @dataclass(frozen=True)
@@ -80,6 +88,11 @@ class Plan:
     n_trained_params: int
     identity: dict[str, Any]  # all that a resumed run must agree on
     summary: str
+
+    def hands(self, train: Examples, first_step: int, n_micro_steps: int) -> Iterator[tuple[int, np.ndarray]]:
+        """The epoch and examples of each of this rank's micro-batches, from a step on."""
+        for epoch, examples in map(self.order.examples, itertools.count(first_step)):
+            yield from ((epoch, hand) for hand in self.deal.hand(examples, train.sizes(examples, epoch), n_micro_steps))
 
     def estimate(self, task: Task, grad_checkpointing: bool) -> str:
         batch = task.train.largest_batch(task.examples_per_batch)

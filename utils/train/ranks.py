@@ -55,6 +55,12 @@ class Ranks:
         dist.all_reduce(total, group=self.control)
         return total.tolist()
 
+    def sum_on_device(self, values: torch.Tensor) -> torch.Tensor:
+        """In place. Unlike `sum`, this doesn't wait for a GPU."""
+        if self.size > 1:
+            dist.all_reduce(values)
+        return values
+
     def gather(self, value: _T) -> list[_T]:
         values = [value] * self.size
         if self.size > 1:

@@ -5,7 +5,7 @@ import json
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from utils.errors import UserError
 from utils.files import atomic, sole_writer
 from utils.train import hardware
 from utils.train.checkpoints import Checkpoints
+from utils.train.feeder import Feeder
 from utils.train.folder import RunFolder, Standing
 from utils.train.interfaces import Mean, Task
 from utils.train.logger import Logger
@@ -46,6 +47,7 @@ def start_run(config: Config, ranks: Ranks, task: Task) -> Iterator["Run"]:
     if config.dry_run:
         ranks.say(plan.estimate(task, config.grad_checkpointing) + "\ndry run: nothing was trained or written")
         raise SystemExit(0)
+    hardware.tune(ranks.device, plan.dtype)
     folder = RunFolder(Path(config.out_dir))
     with ExitStack() as cleanup:
         signals = cleanup.enter_context(catch_stop_signals())
@@ -83,7 +85,7 @@ class Run:
         self._checkpoints = Checkpoints(folder.path / "checkpoints", ranks)
         self._logger = Logger(folder.path / "metrics.jsonl", plan.n_steps)
         self._progress, self._last_evaluation = Progress(), dict[str, float]()
-        self._has_begun, self._saved_at = False, time.monotonic()
+        self._has_begun, self._saved_at, self._cleanup = False, time.monotonic(), ExitStack()
         self.dtype = plan.dtype
         self.is_new = not standing.resumes
         self.model = ParallelModel(
@@ -117,12 +119,17 @@ class Run:
         if config.spike_factor and self.is_new:
             self._save()  # something to roll back to
         speed = Speed(ranks, hardware.peak_flops(hardware.device_name(ranks.device), self.dtype))
+        n_micro_steps = config.gradient_accumulation_steps
+        hands = self._plan.hands(
+            self._task.train, self._progress.data_step, n_micro_steps
+        )  # a rollback keeps its place
+        feeder = self._cleanup.enter_context(closing(Feeder(self._task, hands, n_micro_steps, ranks.device)))
         started, n_made = time.monotonic(), 0
         while (now := self._progress.iter) < n_steps:
             row = self._evaluate(measure) if config.eval_interval and now % config.eval_interval == 0 else {}
             is_logged = bool(row) or now % config.log_interval == 0 or now == n_steps - 1
             step_started = time.perf_counter()
-            step = self._next_step(speed, is_logged)
+            step = self._next_step(feeder, speed, is_logged)
             yield step
             speed.seconds += time.perf_counter() - step_started
             n_made += 1
@@ -171,6 +178,7 @@ class Run:
         else:
             self._end("complete")
         finally:
+            self._cleanup.close()
             gc.enable()
             gc.unfreeze()
 
@@ -206,22 +214,19 @@ class Run:
         ranks.on_main(begin)
         self._has_begun = True
 
-    def _next_step(self, speed: Speed, is_logged: bool) -> Step:
+    def _next_step(self, feeder: Feeder, speed: Speed, is_logged: bool) -> Step:
         config, ranks, progress = self._config, self._ranks, self._progress
         # Dropout's random state is a function of the step, so there is none to store.
         seed = int(np.random.SeedSequence([config.seed, progress.data_step, ranks.rank]).generate_state(1)[0])
         torch.default_generator.manual_seed(seed)
         if ranks.device.type != "cpu":
             torch.get_device_module(ranks.device).manual_seed(seed)
-        epoch, examples = self._plan.order.examples(progress.data_step)
         return Step(
             progress.iter,
             self._schedule.rate(progress.iter) * progress.lr_factor,
-            epoch,
-            self._plan.deal.hand(examples, config.gradient_accumulation_steps),
             progress.loss_scale if self.dtype == "float16" else 1.0,
             config.debug_gradients and is_logged,
-            self._task,
+            feeder,
             self.model,
             self._optimizer,
             ranks,
@@ -294,7 +299,7 @@ class Run:
         with self.inference():
             for prefix, val in funcy.select_values(len, self._task.val).items():
                 sums, subset = Sums(), shuffled(np.arange(min(len(val), limit)), len(val), seed=0, epoch=0)
-                for examples in self._plan.val_deal.hand(subset):
+                for examples in self._plan.val_deal.hand(subset, val.sizes(subset, 0)):
                     sums.add(measure(val.batch(examples).to(self._ranks.device)))
                 self._last_evaluation |= divide(sums.reduce(self._ranks), prefix)
         return dict(self._last_evaluation)

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
+import torch
 from torch import Tensor
 
-from utils.train.interfaces import Mean, Task
+from utils.train.feeder import Feeder
+from utils.train.interfaces import Mean
 from utils.train.meters import Speed, Sums, divide
 from utils.train.optimizer import Optimizer
 from utils.train.parallel import ParallelModel
@@ -19,16 +20,15 @@ from utils.train.ranks import Ranks
 class Step:
     iter: int
     learning_rate: float
-    _epoch: int
-    _hand: list[np.ndarray]  # this rank's examples for each micro-step
     _loss_scale: float
     _debug_gradients: bool
-    _task: Task
+    _feeder: Feeder
     _model: ParallelModel
     _optimizer: Optimizer
     _ranks: Ranks
     _speed: Speed
     _sums: Sums = field(default_factory=Sums)
+    _objectives: list[Tensor] = field(default_factory=list)  # each micro-batch's total and weight
     # set by `update`
     metrics: dict[str, float] = field(default_factory=dict)
     objective: float | None = None  # None if the step had no weight
@@ -36,32 +36,34 @@ class Step:
     n_targets: int = 0
 
     def micro_batches(self) -> Iterator[Any]:
-        for i, examples in enumerate(self._hand, 1):
+        for i in range(1, self._feeder.per_step + 1):
             with self._speed.waiting_for_data():
-                batch = self._task.train.batch(examples, self._epoch).to(self._ranks.device)
-            self._speed.n_positions += batch.n_positions if len(examples) else 0
-            self._speed.flops += self._task.flops(batch)
+                batch, flops = self._feeder.take()
+            self._speed.n_positions += batch.n_positions if batch.n_targets else 0
+            self._speed.flops += flops
             self._sums.add({"_targets": Mean(batch.n_targets, 1)})
-            with self._model.gradient_sync(enabled=i == len(self._hand)):
+            with self._model.gradient_sync(enabled=i == self._feeder.per_step):
                 yield batch
 
     def backward(self, loss: Mean, metrics: Mapping[str, Mean]) -> None:
-        assert isinstance(loss.total, Tensor)
+        assert isinstance(loss.total, Tensor) and isinstance(loss.weight, Tensor)
         (loss.total * self._loss_scale).backward()
-        self._sums.add({"_objective": loss, **metrics})
+        self._objectives.append(torch.stack([loss.total.detach(), loss.weight.to(loss.total.dtype)]))
+        self._sums.add(metrics)
 
     def update(self) -> None:
-        """Apply the gradient, unless the step has no weight or isn't finite."""
-        sums = self._sums.reduce(self._ranks)
-        (total, weight), (n_targets, _) = sums.pop("_objective"), sums.pop("_targets")
-        self.metrics = divide(sums, "train") | {"lr": self.learning_rate, "grad_norm": 0.0}
-        self.is_finite = math.isfinite(total)
-        if weight and self.is_finite:
-            self.objective = total / weight
-            scale = self._ranks.size / (weight * self._loss_scale)  # DDP and FSDP have averaged over the ranks
-            if self._debug_gradients:
-                self.metrics |= {f"grad_norm/{name}": x for name, x in self._optimizer.norms_by_layer(scale).items()}
-            self.metrics["grad_norm"] = self._optimizer.step(scale, self.learning_rate)
-            self.is_finite = math.isfinite(self.metrics["grad_norm"])
-            self.n_targets = int(n_targets) if self.is_finite else 0
+        """Apply the gradient, unless the step has no weight or isn't finite: either makes its norm not finite."""
+        total, weight = self._ranks.sum_on_device(torch.stack(self._objectives).sum(dim=0))
+        scale = self._ranks.size / (weight * self._loss_scale)  # DDP and FSDP have averaged over the ranks
+        by_layer = self._optimizer.norms_by_layer(scale) if self._debug_gradients else {}
+        norm = self._optimizer.step(scale.where(total.isfinite(), torch.nan), self.learning_rate)
         self._optimizer.zero_grad()
+
+        # All of the step's work is queued, so the device can now be asked for results.
+        sums = self._sums.reduce(self._ranks)
+        n_targets, _ = sums.pop("_targets")
+        self.metrics = divide(sums, "train") | {"lr": self.learning_rate, "grad_norm": float(norm) if weight else 0.0}
+        self.metrics |= {f"grad_norm/{name}": float(value) for name, value in by_layer.items() if weight}
+        self.is_finite = math.isfinite(total) and math.isfinite(self.metrics["grad_norm"])
+        if weight and self.is_finite:
+            self.objective, self.n_targets = float(total / weight), int(n_targets)
