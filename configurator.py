@@ -33,6 +33,7 @@ Positive = Annotated[float, _Rule("above 0", lambda value: value > 0)]
 NonNegative = Annotated[float, _Rule("that is 0 or more", lambda value: value >= 0)]
 Share = Annotated[float, _Rule("from 0 to below 1", lambda value: 0 <= value < 1)]
 Portion = Annotated[float, _Rule("above 0 and up to 1", lambda value: 0 < value <= 1)]
+Chance = Annotated[float, _Rule("from 0 to 1", lambda value: 0 <= value <= 1)]
 Verbatim = Annotated[str, _Rule("as it is", lambda value: True)]  # no path, even if it starts with ~/
 Template = Annotated[str, _Rule("that isn't empty", bool)]  # {name} becomes that setting's value
 

@@ -15,6 +15,7 @@ import funcy
 
 from configurator import NonNegative, Positive, configure
 from model import GPT
+from utils.data.contexts import Context
 from utils.data.folder import hash_shards, open_data
 from utils.data.samples import Sample, read_prompts
 from utils.errors import UserError, exit_on_user_error
@@ -45,7 +46,7 @@ eval_tasks: list[str] | None = None  # files of rows with context, candidates an
 logp_reduction: Literal["mean", "sum"] = "sum"  # a candidate's log-probability, over its tokens
 
 config = configure(globals())
-_FOR_SAMPLES = ["prompt", "prompts", "chat", "continue_from", "num_samples", "seed", *vars(Sampling())]
+_FOR_SAMPLES = ["prompt", "prompts", "chat", *Context._fields, "num_samples", "seed", *vars(Sampling())]
 
 
 @exit_on_user_error()
@@ -83,7 +84,7 @@ def _on_data(path: Path, models: list[LoadedModel], ranks: Ranks) -> dict[str, A
 
 
 def _on_samples(models: dict[str, LoadedModel], ranks: Ranks) -> dict[str, Any]:
-    listed = read_prompts(prompt, prompts, chat, continue_from)
+    listed = read_prompts(prompt, prompts, chat, Context.of(config, Path()))
     sampling = Sampling(temperature, top_k, top_p, guidance_scale, max_new_tokens)
     rewards = Rewards(reward, ranks.device, asr_choices, whisper_seconds)
     batches = list(funcy.chunks(batch_size, [(i, k) for i in range(len(listed)) for k in range(num_samples)]))
@@ -93,7 +94,7 @@ def _on_samples(models: dict[str, LoadedModel], ranks: Ranks) -> dict[str, Any]:
             samples = model.sample(listed, requests, batch, sampling, seed)
             return rewards.score([model.write_audio(sample, folder) for sample in samples], folder)
 
-        requests = [model.request(one) for one in listed]
+        requests = model.requests(listed, ranks.say)
         folder.mkdir(parents=True, exist_ok=True)
         scored = funcy.lcat(ranks.map(make, batches))
         ranks.on_main(lambda: write_jsonl(folder / "samples.jsonl", scored))

@@ -21,6 +21,7 @@ from utils.preference.listening import Ballot, make_server
 from utils.preference.pairing import pair_row, pair_samples, samples_of_pairs
 from utils.preference.reward_settings import *
 from utils.preference.rewards import Rewards
+from utils.train.hardware import tune
 from utils.train.ranks import pick_device
 
 # pairs
@@ -94,7 +95,9 @@ def _write_filter(folder: Path, path: Path) -> None:
 
 
 def _rewards() -> Rewards:
-    return Rewards(reward, pick_device(device), asr_choices, whisper_seconds)
+    place = pick_device(device)
+    tune(place, "float32")
+    return Rewards(reward, place, asr_choices, whisper_seconds)
 
 
 def _check_settings() -> None:

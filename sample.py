@@ -12,6 +12,7 @@ import funcy
 
 from configurator import Template, configure
 from model import GPT
+from utils.data.contexts import Context
 from utils.data.samples import FORMAT, Sample, finished_ids, read_prompts
 from utils.errors import UserError, exit_on_user_error
 from utils.files import append_lines, fingerprint, read_json, sole_writer, write_json
@@ -34,15 +35,17 @@ _N_SHOWN = 8
 
 @exit_on_user_error()
 def main() -> None:
-    folder, listed = Path(out_dir), read_prompts(prompt, prompts, chat, continue_from)
+    folder, listed = Path(out_dir), read_prompts(prompt, prompts, chat, Context.of(config, Path()))
     sampling = Sampling(temperature, top_k, top_p, guidance_scale, max_new_tokens)
     with join_ranks(device, master_addr, master_port, join_timeout_seconds) as ranks:
         path = ranks.on_each_node(lambda: find_model(checkpoint, "checkpoint"))
         model = LoadedModel(path, GPT, ranks.device, pick_dtype(dtype, ranks.device))
-        requests = [model.request(one) for one in listed]
+        requests = model.requests(listed, ranks.say)
         identity = vars(sampling) | {
             "seed": seed,
-            "the prompts": fingerprint([[r.prompt, r.context is not None and r.context.tolist()] for r in requests]),
+            "the prompts": fingerprint(
+                [[r.prompt, r.given and [part.tolist() for part in r.given[:3]]] for r in requests]
+            ),
             "the weights in checkpoint": ranks.on_main(lambda: hash_weights(path)),
         }
         with sole_writer(folder, active=ranks.is_main):

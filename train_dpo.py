@@ -14,7 +14,7 @@ from configurator import Count, NonNegative, Positive, Share, Template, Whole, c
 from model import GPT
 from utils.data.batch import Batch
 from utils.errors import UserError, exit_on_user_error
-from utils.gpt_other_names import OTHER_NAMES, apply_other_names
+from utils.gpt_other_names import OTHER_NAMES, PRETRAINING_ONLY, apply_other_names
 from utils.gpt_task import Inputs, open_inputs
 from utils.preference.losses import REFERENCE_FREE, LossType, check_loss_settings, log_probabilities, preference_loss
 from utils.preference.metrics import reward_metrics
@@ -63,9 +63,9 @@ freeze: list[str] | None = None  # patterns of parameter names, such as embeddin
 max_iters: Whole | None = None  # steps in the run
 epochs: Positive | None = None  # or passes over the data; with neither, one pass
 learning_rate: NonNegative = 1e-5  # the peak
-min_lr: NonNegative | None = None  # where the cosine ends; None: a tenth of the peak
+min_lr: NonNegative | None = None  # where the decay ends; None: a tenth of the peak
 warmup_iters: Whole = 0  # steps of linear warm-up
-lr_decay_iters: Whole | None = None  # the step at which the cosine ends; None: the last
+lr_decay_iters: Whole | None = None  # the step at which the decay ends; None: the last
 beta1: Share = 0.9  # AdamW's decay of the mean gradient
 beta2: Share = 0.95  # and of the mean squared gradient
 weight_decay: NonNegative = 0.0  # not on norms and biases
@@ -134,6 +134,11 @@ def _reference(run: Run, ranks: Ranks, inputs: Inputs) -> Reference | NoReferenc
 
 def _check_settings() -> None:
     check_loss_settings(loss_type, logp_reduction, label_smoothing, simpo_gamma)
+    for name in (name for name in PRETRAINING_ONLY if config.get(name)):
+        raise UserError(
+            f"{name}={config[name]} is unsupported in DPO, whose rows must stay as the reference scored them. Set it "
+            "to False. A pair's context is given when it is prepared: see docs/conditioning.md."
+        )
     for name in ("batch_size", "eval_loss_batch_size"):
         if (config[name] or 0) % 2:
             raise UserError(f"{name}={config[name]} counts rows, and a pair has two. Make it even.")

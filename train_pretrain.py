@@ -8,12 +8,13 @@ from typing import Literal
 
 from torch import Tensor
 
-from configurator import Count, NonNegative, Positive, Share, Template, Whole, configure
+from configurator import Chance, Count, NonNegative, Positive, Share, Template, Whole, configure
 from model import GPT
 from utils.data.batch import Batch
 from utils.errors import exit_on_user_error
 from utils.gpt_other_names import OTHER_NAMES, apply_other_names
 from utils.gpt_task import open_inputs
+from utils.preference.evaluation import bits_per_character
 from utils.report.page import write_report
 from utils.train.interfaces import Mean
 from utils.train.ranks import join_ranks
@@ -37,6 +38,17 @@ t_audio: Count | None = None  # and the most for its audio, delay included; None
 semantic_shift_factor: Whole | None = None  # frames from the semantic streams to the first coarse one; None: 40 ms
 coarse_shift_factor: Whole | None = None  # frames from one coarse stream to the next; None: 40 ms
 coarse_n_codebooks: Whole | None = None  # use only the first so many coarse streams; None: all
+pack: bool = False  # a step takes as many whole rows as fit in block_size positions for each row of the global batch
+sentence_windows: bool = False  # for a corpus of one sentence a line: windows hold whole lines
+prefix_crop_probability: Chance = 0.0  # the share of a corpus's windows that lose a random start
+prefix_crop_min_tokens: Count = 8  # that a cropped window keeps
+# conditioning of recordings, each as the share of rows that get it
+allow_artist: Chance | bool = False  # start with an excerpt of another row by the same artist; True: 0.5
+allow_cover: Chance | bool = False  # a cover starts with its original; True: 1
+infill_augment: Chance | bool = False  # learn a span from the audio around it; True: 0.25
+dropout_semantic: Chance | bool = False  # hide the semantic input; True: 0.1
+text_dropout: Share = 0.0  # hide the prompt, for guidance in sample.py
+suppress_text: bool = False  # hide every prompt, also in validation
 # model
 n_layer: Count = 4  # transformer blocks
 n_head: Count = 4  # query heads
@@ -57,8 +69,9 @@ global_every_n_layers: Whole = 0  # every such layer sees all positions in spite
 semantic_codebook_weight: Positive = 4.0  # of the semantic streams, against the coarse ones
 last_codebook_weight: NonNegative = 0.5  # weights fall from 1 to this within each group
 use_text_loss: bool = False  # also predict a recording's prompt
-text_dropout: Share = 0.0  # the share of recordings that train with no prompt, for guidance in sample.py
 z_loss_scale: NonNegative = 0.0  # of the squared log-partition, which keeps logits small; 1e-4 is usual
+# benchmarks
+eval_tasks: list[str] | None = None  # evaluate.py's reranking files, to measure with each full validation
 # what trains
 lora_r: Whole | None = None  # an adapter's rank; None continues a preloaded adapter; 0 merges it and trains all
 lora_alpha: Positive | None = None  # the adapter's output is scaled by lora_alpha / lora_r; None: twice lora_r
@@ -69,9 +82,9 @@ freeze: list[str] | None = None  # patterns of parameter names, such as embeddin
 max_iters: Whole | None = None  # steps in the run
 epochs: Positive | None = None  # or passes over the data; with neither, one pass
 learning_rate: NonNegative = 1e-3  # the peak
-min_lr: NonNegative | None = None  # where the cosine ends; None: a tenth of the peak
+min_lr: NonNegative | None = None  # where the decay ends; None: a tenth of the peak
 warmup_iters: Whole = 0  # steps of linear warm-up
-lr_decay_iters: Whole | None = None  # the step at which the cosine ends; None: the last
+lr_decay_iters: Whole | None = None  # the step at which the decay ends; None: the last
 beta1: Share = 0.9  # AdamW's decay of the mean gradient
 beta2: Share = 0.95  # and of the mean squared gradient
 weight_decay: NonNegative = 0.1  # not on norms and biases
@@ -94,7 +107,12 @@ def main() -> None:
         inputs = open_inputs(config, ranks, GPT, paired=False)
         weights = inputs.stream_weights
         with start_run(config, ranks, inputs.task) as run:
-            for step in run.steps(measure=lambda batch: _objective(run.model(batch), batch, weights)[1]):
+
+            def measure(batch: Batch) -> dict[str, Mean]:
+                summed = run.model(batch)
+                return _objective(summed, batch, weights)[1] | bits_per_character(summed, batch, inputs.data.coding)
+
+            for step in run.steps(measure):
                 for batch in step.micro_batches():
                     loss, metrics = _objective(run.model(batch, z_loss_scale), batch, weights)
                     step.backward(loss, metrics)

@@ -1,11 +1,14 @@
 """What the benchmarks share."""
 
+import json
+import os
+import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -18,6 +21,33 @@ def command(script: str, *arguments: str, ranks: int | None = None, **settings: 
 
 def run_script(script: str, *arguments: str, **settings: Any) -> None:
     subprocess.run(command(script, *arguments, **settings), check=True)
+
+
+class Timed(NamedTuple):
+    seconds: float
+    peak_gb: float
+    output: str
+
+
+def timed(arguments: list[str], folder: Path = ROOT, **environment: str) -> Timed:
+    start = time.perf_counter()
+    with subprocess.Popen(
+        arguments, cwd=folder, env=os.environ | environment, stdout=subprocess.PIPE, text=True
+    ) as job:
+        assert job.stdout
+        output, (_, job.returncode, usage) = job.stdout.read(), os.wait4(job.pid, 0)
+    if job.returncode:
+        raise RuntimeError(f"{arguments} failed:\n{output}")
+    return Timed(time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e9, output)
+
+
+def spread(values: Sequence[float], digits: int = 1) -> str:
+    """The median, with the lowest and the highest."""
+    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+
+
+def read_metrics(run: Path) -> list[dict[str, float]]:
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
 
 def tree_memory_mb(pid: int, field: str) -> float:

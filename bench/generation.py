@@ -3,7 +3,6 @@
 $ python -m bench.generation
 """
 
-import statistics
 import time
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
+from bench.common import spread
 from model import GPT
 from utils.data.samples import Prompt
 from utils.nn.generation import Sampling
@@ -43,10 +43,7 @@ def _compare(ours: LoadedModel, theirs: Any, batch_size: int) -> None:
             start = time.perf_counter()
             outputs[name] = run()
             speeds[name].append(sum(map(len, outputs[name])) / (time.perf_counter() - start))
-    shown = (
-        f"{name} {statistics.median(rates):.1f} ({min(rates):.1f} to {max(rates):.1f})"
-        for name, rates in speeds.items()
-    )
+    shown = (f"{name} {spread(rates)}" for name, rates in speeds.items())
     is_same = outputs["nanopref"] == outputs["transformers"]
     print(f"batch {batch_size}, tokens/s: {', '.join(shown)}; same tokens: {is_same}")
 

@@ -1,9 +1,8 @@
-"""SIGKILL a DPO run at random moments, and check that it ends as an unbroken run does, byte for byte.
+"""SIGKILL a run at random moments, and check that it ends as an unbroken run does, byte for byte.
 
-$ python -m bench.kill_test WORK_FOLDER N_KILLS N_RANKS config/dpo_base.py --save_interval=2
+$ python -m bench.kill_test WORK_FOLDER N_KILLS N_RANKS train_dpo.py config/dpo_base.py --save_interval=2
 """
 
-import json
 import os
 import random
 import shutil
@@ -14,22 +13,23 @@ import time
 from collections import Counter
 from pathlib import Path
 
-_SCRIPT = Path(__file__).resolve().parents[1] / "train_dpo.py"
+from bench.common import command, read_metrics
 
 
-def kill_and_resume(flags: list[str], work: Path, n_kills: int, seed: int, n_ranks: int) -> list[str]:
+def kill_and_resume(script: str, flags: list[str], work: Path, n_kills: int, seed: int, n_ranks: int) -> list[str]:
     """Make the runs `work`/unbroken and `work`/killed, and return what the latter was doing at each kill."""
     rng, folder, cache = random.Random(seed), work / "killed", work / "killed_cache"
+    has_cache = script == "train_dpo.py"
 
     def start(name: str) -> list[subprocess.Popen[bytes]]:
-        command = [sys.executable, str(_SCRIPT), *flags, f"--out_dir={work / name}", f"--cache_dir={work / name}_cache"]
+        arguments = command(script, *flags, *[f"--cache_dir={work / name}_cache"] * has_cache, out_dir=work / name)
         shared = {
             "WORLD_SIZE": str(n_ranks),
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(rng.randrange(20_000, 30_000)),
         }
         environments = [os.environ | shared | {"RANK": str(rank)} for rank in range(n_ranks)]
-        return [subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL) for env in environments]
+        return [subprocess.Popen(arguments, env=env, stdout=subprocess.DEVNULL) for env in environments]
 
     def finish(name: str) -> None:
         if any([process.wait() for process in start(name)]):  # noqa: C419 (wait for every one)
@@ -49,7 +49,7 @@ def kill_and_resume(flags: list[str], work: Path, n_kills: int, seed: int, n_ran
     finish("unbroken")
     kills: list[str] = []
     while len(kills) < n_kills:
-        aim = ("reference pass", "step", "save")[len(kills) % 3]
+        aim = ("reference pass" if has_cache else "step", "step", "save")[len(kills) % 3]
         if aim == "reference pass":
             shutil.rmtree(cache, ignore_errors=True)
         since_ns, ranks = time.time_ns(), start("killed")
@@ -68,13 +68,14 @@ def kill_and_resume(flags: list[str], work: Path, n_kills: int, seed: int, n_ran
 
 
 def _losses(folder: Path) -> list[dict[str, float]]:
-    rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    return [{name: row[name] for name in row if name.startswith(("iter", "train/", "val/"))} for row in rows]
+    return [
+        {name: row[name] for name in row if name.startswith(("iter", "train/", "val/"))} for row in read_metrics(folder)
+    ]
 
 
 def main() -> None:
     work = Path(sys.argv[1])
-    kills = kill_and_resume(sys.argv[4:], work, n_kills=int(sys.argv[2]), seed=0, n_ranks=int(sys.argv[3]))
+    kills = kill_and_resume(sys.argv[4], sys.argv[5:], work, n_kills=int(sys.argv[2]), seed=0, n_ranks=int(sys.argv[3]))
     runs = (work / "killed", work / "unbroken")
     same_model = len({(run / "model" / "model.safetensors").read_bytes() for run in runs}) == 1
     same_metrics = _losses(runs[0]) == _losses(runs[1])

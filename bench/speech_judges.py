@@ -18,13 +18,14 @@ from utils.audio.storage import load_codec
 from utils.data.samples import read_samples
 from utils.files import write_json
 from utils.preference.recognisers import SAMPLE_RATE, Recogniser
+from utils.train.hardware import tune
 
 WORDS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 _JUDGES = ("openai/whisper-base", "facebook/wav2vec2-base-960h")
 _RATE = 8000
 
 
-def _real_clips(speech: Path, takes: range) -> list[dict[str, Any]]:
+def real_clips(speech: Path, takes: range) -> list[dict[str, Any]]:
     with (speech / "metadata.csv").open(newline="") as file:
         rows = [row for row in csv.DictReader(file) if int(Path(row["file_name"]).stem.rsplit("_", 1)[1]) in takes]
     return [
@@ -48,7 +49,7 @@ def _voice_features(clips: list[dict[str, Any]]) -> torch.Tensor:
 @cache
 def _speaker_classifier(speech: Path) -> tuple[list[str], torch.Tensor]:
     """Ridge regression onto the speakers, fitted to real training clips."""
-    clips = _real_clips(speech, range(5, 25))
+    clips = real_clips(speech, range(5, 25))
     names = sorted({clip["speaker"] for clip in clips})
     x = torch.nn.functional.pad(_voice_features(clips), (0, 1), value=1)
     y = torch.eye(len(names))[[names.index(clip["speaker"]) for clip in clips]]
@@ -56,36 +57,45 @@ def _speaker_classifier(speech: Path) -> tuple[list[str], torch.Tensor]:
 
 
 def _measure(clips: list[dict[str, Any]], speech: Path) -> dict[str, Any]:
+    tune(torch.device("cpu"), "float32")
     waves = [resample(clip["wave"] / (np.abs(clip["wave"]).max() + 1e-6), _RATE, SAMPLE_RATE) for clip in clips]
     truth = torch.tensor([WORDS.index(clip["transcript"]) for clip in clips])
     result: dict[str, Any] = {"clips": len(clips)}
     for name in _JUDGES:
         heard = Recogniser(name, torch.device("cpu")).log_likelihoods(waves, WORDS, is_whole=False).argmax(dim=1)
         result[f"{name} errors"] = int((heard != truth).sum())
+    return result | {"right voice": right_voices(clips, speech)}
+
+
+def right_voices(clips: list[dict[str, Any]], speech: Path) -> dict[str, float]:
+    """The share of clips in which the classifier hears their `speaker`."""
     names, weights = _speaker_classifier(speech)
     guesses = (torch.nn.functional.pad(_voice_features(clips), (0, 1), value=1) @ weights).argmax(dim=1)
     is_right = np.array([names[guess] == clip["speaker"] for guess, clip in zip(guesses, clips, strict=True)])
-    by_voice = {name: is_right[[clip["speaker"] == name for clip in clips]].mean().round(2) for name in names}
-    return result | {"right voice": by_voice}
+    by_voice = {name: is_right[[clip["speaker"] == name for clip in clips]].mean() for name in names}
+    return {name: round(float(share), 3) for name, share in ({"all": is_right.mean()} | by_voice).items()}
+
+
+def clips_of_samples(folder: Path) -> list[dict[str, Any]]:
+    return [one | {"wave": read_recording(Clip(folder / one["file_name"]), _RATE)} for one in read_samples(folder)[2]]
 
 
 def judge(folder: Path, speech: Path) -> str:
     """Of a folder of samples. The result is kept there."""
     if not (folder / "judgement.json").exists():
-        samples = read_samples(folder)[2]
-        clips = [sample | {"wave": read_recording(Clip(folder / sample["file_name"]), _RATE)} for sample in samples]
+        samples = clips_of_samples(folder)
         distinct = {
             "distinct": len({str(sample["codes"]) for sample in samples}),
             "distinct semantic sequences": len({str([frame[0] for frame in sample["codes"]]) for sample in samples}),
         }
-        write_json(folder / "judgement.json", _measure(clips, speech) | distinct)
+        write_json(folder / "judgement.json", _measure(samples, speech) | distinct)
     return json.dumps(json.loads((folder / "judgement.json").read_text()))
 
 
 def main() -> None:
     speech, codec = Path(sys.argv[1]), load_codec(Path(sys.argv[2]))
     assert codec
-    clips = _real_clips(speech, range(5))
+    clips = real_clips(speech, range(5))
     print("real clips:", json.dumps(_measure(clips, speech)), flush=True)
     round_trips = [clip | {"wave": codec.decode(codec.encode(clip["wave"]))} for clip in clips]
     print("codec round trips:", json.dumps(_measure(round_trips, speech)))

@@ -1,6 +1,6 @@
 """The speech recipe of docs/tutorial.md: pretrain, then rounds of sample, rank and tune, then judge.
 
-$ python -m bench.speech_loop SPEECH_FOLDER WORK_FOLDER [--rounds=6] [--method=ipo|sft|shuffled]
+$ python -m bench.speech_loop SPEECH_FOLDER WORK_FOLDER [--rounds=8] [--method=ipo|sft|shuffled]
 
 SPEECH_FOLDER is the Free Spoken Digit Dataset with a metadata.csv (file_name, text, speaker). Finished stages are
 kept, so the same command goes on, more rounds can be added, and the controls share the pretrained model.
@@ -17,13 +17,15 @@ from typing import Any
 import numpy as np
 import soundfile
 import soxr
+import torch
 
 from bench.common import run_script
 from bench.speech_judges import WORDS, judge
 from utils.files import write_jsonl
 
 _SAMPLING: dict[str, Any] = {"temperature": 0.7, "guidance_scale": 2.0, "batch_size": 120, "max_new_tokens": 30}
-_SAMPLES_PER_PROMPT = 24
+_SAMPLES_PER_PROMPT = 28
+_RANKS = torch.get_num_threads() if torch.get_num_threads() > 1 else None  # decoding keeps one core busy
 _N_AUGMENTED = 3  # copies of each clip
 
 
@@ -60,11 +62,11 @@ def _shuffle_sides(path: Path, seed: int) -> None:
 def _round(work: Path, model: Path, folder: Path, method: str, seed: int) -> None:
     samples, data = folder / "samples", folder / "data"
     places: dict[str, Any] = {"checkpoint": model, "prompts": work / "prompts.jsonl", "out_dir": samples}
-    run_script("sample.py", ranks=2, **places, **_SAMPLING, num_samples=_SAMPLES_PER_PROMPT, seed=seed)
+    run_script("sample.py", ranks=_RANKS, **places, **_SAMPLING, num_samples=_SAMPLES_PER_PROMPT, seed=seed)
     reward: dict[str, Any] = {
         "reward": "asr:openai/whisper-tiny",
         "asr_choices": ",".join(WORDS),
-        "whisper_seconds": 2.5,
+        "whisper_seconds": 2,
     }
     run_script("rank.py", samples=samples, **reward, pairs_per_prompt=round(0.4 * _SAMPLES_PER_PROMPT))
     if method == "shuffled":
@@ -78,7 +80,7 @@ def _round(work: Path, model: Path, folder: Path, method: str, seed: int) -> Non
         "report": False,
     }
     if method == "sft":
-        run_script("train_pretrain.py", **places, batch_size=16, max_iters=110, learning_rate=2e-4, log_interval=50)
+        run_script("train_pretrain.py", **places, batch_size=16, max_iters=80, learning_rate=2e-4, log_interval=50)
     else:
         run_script("train_dpo.py", "config/dpo_speech_loop.py", **places)
 
@@ -87,7 +89,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("speech", type=Path)
     parser.add_argument("work", type=Path)
-    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--rounds", type=int, default=8)
     parser.add_argument("--method", choices=("ipo", "sft", "shuffled"), default="ipo")
     arguments = parser.parse_args()
     speech, work, started = arguments.speech.resolve(), arguments.work.resolve(), time.monotonic()
@@ -102,12 +104,13 @@ def main() -> None:
         if not (folder / "run" / "model").exists():
             _round(work, model, folder, arguments.method, seed=number)
         model = folder / "run"
+    print(f"training took {(time.monotonic() - started) / 60:.1f} minutes", flush=True)
 
     for label, run in {"pretrained": first, f"{arguments.rounds} rounds of {arguments.method}": model}.items():
         places: dict[str, Any] = {"checkpoint": run, "prompts": work / "prompts.jsonl", "out_dir": run / "judged"}
-        run_script("sample.py", ranks=2, **places, **_SAMPLING, num_samples=9, seed=0)  # a seed that no round has
+        run_script("sample.py", ranks=_RANKS, **places, **_SAMPLING, num_samples=9, seed=0)  # a seed that no round has
         print(f"{label}: {judge(run / 'judged', speech)}", flush=True)
-    print(f"{(time.monotonic() - started) / 60:.1f} minutes")
+    print(f"with the judging, {(time.monotonic() - started) / 60:.1f} minutes")
 
 
 if __name__ == "__main__":

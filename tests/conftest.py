@@ -60,6 +60,20 @@ def audio(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def songs(tmp_path_factory):
+    """24 + 6 clips by four artists. Each third clip is an original, and the next two are its covers."""
+    folder, rng = tmp_path_factory.mktemp("songs"), random.Random(0)
+    lines = ["file_name,text,artist,cover_of,split"]
+    for i in range(30):
+        name = tone(folder / f"{i:03d}.wav", 200 + 37 * i, rng.uniform(0.2, 0.8))
+        original = f"{i - i % 3:03d}.wav" if i % 3 else ""
+        lines.append(f"{name},tune {i % 5},{'abcd'[i % 4]},{original},{'train' if i < 24 else 'val'}")
+    (folder / "metadata.csv").write_text("\n".join(lines) + "\n")
+    run("prepare_memmap.py", input=folder, out_dir=folder / "data", coarse_n_codebooks=2, codebook_size=16)
+    return folder
+
+
 @pytest.fixture
 def dpo(text, tmp_path):
     """Settings for a short DPO run with a cache of its own."""

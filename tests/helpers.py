@@ -20,6 +20,9 @@ import torch
 
 ROOT = Path(__file__).resolve().parents[1]
 TINY = {"n_layer": 2, "n_head": 2, "n_kv_head": 1, "d_head": 8, "block_size": 48}
+CONDITIONING = {"allow_artist": 0.4, "allow_cover": 0.5, "infill_augment": 0.4, "dropout_semantic": 0.2}
+CONDITIONING |= {"text_dropout": 0.2, "pack": True, "lr_schedule": "wsd", "warmup_ratio": 0.2}
+CONDITIONING |= {"early_stopping_patience": 100, "csv_log": True, "tensorboard_log": True}
 
 
 def arguments(configs, settings):
@@ -134,7 +137,7 @@ def n_logged(folder):
 
 def metrics(folder):
     """Without the figures that depend on the clock or the machine."""
-    timed = ("tokens_per_second", "data_wait_share", "peak_memory")
+    timed = ("tokens_per_second", "flops_per_second", "data_wait_share", "peak_memory")
     return [{k: v for k, v in row.items() if not k.startswith(timed)} for row in read_jsonl(folder / "metrics.jsonl")]
 
 
@@ -158,7 +161,9 @@ def assert_same_run(folder, expected, tolerance=1e-5):
     rows, expected_rows = metrics(folder), metrics(expected)
     assert len(rows) == len(expected_rows)
     for row, expected_row in zip(rows, expected_rows, strict=True):
-        assert row == pytest.approx(expected_row, abs=tolerance, rel=tolerance)
+        assert row.keys() == expected_row.keys()
+        for name in (name for name in row if not name.endswith("perplexity")):  # the loss again, with more noise
+            assert row[name] == pytest.approx(expected_row[name], abs=tolerance, rel=tolerance), name
     assert summary(folder)["n_tokens"] == summary(expected)["n_tokens"]
     # Adam turns rounding noise in a gradient near zero into a step of up to the learning rate.
     torch.testing.assert_close(weights(folder), weights(expected), atol=20 * tolerance, rtol=0)

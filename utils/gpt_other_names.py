@@ -21,11 +21,9 @@ _NO_EFFECT = ("attention_type", "is_finetune", "suppress_compile_warnings", "t_m
 _ONE_VALUE: dict[str, Any] = (
     dict.fromkeys(("use_rotary_pos_emb", "mask_padding"), True)
     | dict.fromkeys(("layer_init", "use_mmbert", "use_vae_input", "use_hoot", "use_ditto"), False)
-    | dict.fromkeys(
-        ("allow_artist", "allow_cover", "infill_augment", "dropout_semantic", "suppress_text", "pack"), False
-    )
     | {"output_paradigm": "gpt", "output_distribution": "semantic"}
 )
+PRETRAINING_ONLY = ("allow_artist", "allow_cover", "infill_augment", "dropout_semantic", "suppress_text", "pack")
 _FIXED_WIDTH: dict[str, Any] = (
     {f"{split}{part}_filename": str for split in ("train", "val") for part in ("", "_metas", "_info")}
     | {"tokenizer_filename": str, "prompt_field": str | None, "loss_start_field": str | None}
@@ -38,7 +36,7 @@ OTHER_NAMES: dict[str, Any] = (
     SHAPE_NAMES
     | _FIXED_WIDTH
     | dict.fromkeys(_SPELLINGS, bool)
-    | dict.fromkeys((*_NO_EFFECT, *_ONE_VALUE), bool | int | float | str | None)
+    | dict.fromkeys((*_NO_EFFECT, *_ONE_VALUE, *PRETRAINING_ONLY), bool | int | float | str | None)
     | dict.fromkeys(_SIZES, Count)
     | dict.fromkeys(_RATES, Positive)
     | {"custom_seed_offset": Whole}

@@ -11,14 +11,16 @@ import torch
 from configurator import Config
 from utils.data.coding import Coding
 from utils.data.dummy import dummy_data
-from utils.data.examples import Examples, Rows, Windows, examples_of
+from utils.data.examples import Examples, Rows
 from utils.data.folder import Data, hash_shards, is_data_folder, open_data
 from utils.data.layout import Layout
-from utils.data.selection import describe_filter, parse_weights, read_filter, select
+from utils.data.selection import describe_filter, examples_of, parse_weights, read_filter, select
 from utils.data.staging import stage_share
+from utils.data.windows import Windows
 from utils.errors import UserError
-from utils.files import fingerprint
-from utils.gpt_other_names import OTHER_NAMES, check_other_names, refuse_unadopted
+from utils.files import fingerprint, read_json
+from utils.gpt_other_names import OTHER_NAMES, PRETRAINING_ONLY, check_other_names, refuse_unadopted
+from utils.gpt_transforms import Transforms, trained_contexts
 from utils.hub import is_hub_id
 from utils.nn.architecture import settle_architecture
 from utils.nn.lora import Adapter, settle_adapter
@@ -26,6 +28,7 @@ from utils.nn.model_folder import copy_to_node, write_model
 from utils.nn.scoring import sum_dtype
 from utils.nn.start import choose_trained, new_parameters, starting_weight
 from utils.nn.stored_model import StoredModel, find_model, hash_weights, open_model
+from utils.preference.reranking import reranking_benchmark
 from utils.train.interfaces import Task
 from utils.train.ranks import Ranks
 
@@ -34,7 +37,8 @@ _DUMMY_STEPS_PER_EPOCH = 4
 _NOT_COMPARED = frozenset(
     (
         *("data_dir", "preload_checkpoint", "filtered_indices_path", "lora_r", "lora_alpha", "lora_targets"),
-        *("cache_dir", "model_cache_loss_name", "eval_loss_batch_size", *OTHER_NAMES),
+        *("cache_dir", "model_cache_loss_name", "eval_loss_batch_size", "eval_tasks"),
+        *(name for name in OTHER_NAMES if name not in PRETRAINING_ONLY),
     )
 )
 
@@ -59,7 +63,9 @@ def open_inputs(config: Config, ranks: Ranks, build: Callable[..., Any], paired:
     check_other_names(config, architecture, data, ranks.say)
     if data and stored and config.preload_strict:
         data.coding.require_same(stored.coding, data.path, stored.path)
-    layout = architecture
+    layout = architecture = replace(
+        architecture, trained_contexts=trained_contexts(config, architecture.trained_contexts)
+    )
     if paired:  # DPO has no dropout, and scores the continuation alone: a prompt's loss is the same on both sides
         architecture = replace(architecture, dropout=0.0)
         layout = replace(architecture, use_text_loss=False)
@@ -84,8 +90,10 @@ def open_inputs(config: Config, ranks: Ranks, build: Callable[..., Any], paired:
         config = Config(config | dict.fromkeys(("weights_multiplier", "filtered_indices_path", "local_data_shard_dir")))
     is_staged = bool(config.local_data_shard_dir) and not config.dry_run
     local = _stage(data, Path(config.local_data_shard_dir), config.allow_data_shard_reuse, ranks) if is_staged else data
-    train, filter_fingerprint = _training_examples(config, ranks, data, local, layout, paired)
-    val = examples_of(local, "val", layout, paired).scorable()
+    started_from = ranks.on_main(lambda: _lineage(config, origin, weights))
+    # A later stage of pretraining doesn't meet the rows in the order, or with the draws, of an earlier one.
+    data_seed = config.seed + (started_from["stage"] << 32 if started_from and not paired else 0)
+    train, val, data_identity = _examples(config, ranks, data, local, layout, paired, data_seed)
     by_dataset = {f"val/{name}": val.split.index["dataset"] == i for i, name in enumerate(data.datasets)}
 
     base_model = (stored.base_model or config.preload_checkpoint) if stored else None
@@ -96,27 +104,39 @@ def open_inputs(config: Config, ranks: Ranks, build: Callable[..., Any], paired:
         write_model=partial(
             write_model, config=architecture, coding=data.coding, adapter=adapter, base_model=base_model
         ),
+        read_model=lambda folder: partial(starting_weight, model, open_model(folder), config.seed),
         flops=model.flops,
         activation_bytes=model.activation_bytes,
         train=train,
         val={"val": val, **{name: val.only(rows) for name, rows in by_dataset.items() if len(by_dataset) > 1}},
+        benchmarks={
+            f"eval_tasks/{Path(name).name}": reranking_benchmark(
+                Path(name), layout, data.coding, "sum", config.batch_size
+            )
+            for name in _task_files(config)
+        },
+        is_likelihood=not paired,
+        data_seed=data_seed,
+        positions_per_batch=config.batch_size * layout.block_size if config.get("pack") else None,
         examples_per_batch=config.batch_size // (2 if paired else 1),
         identity={
             "the trainer": "train_dpo.py" if paired else "train_pretrain.py",
             "the data in data_dir": data.fingerprint,
-            "the rows in filtered_indices_path": filter_fingerprint,
+            **data_identity,
             "the weights in preload_checkpoint": weights,
             "the adapter (lora_r, lora_alpha, lora_targets)": adapter and [adapter.r, adapter.alpha, *adapter.targets],
             **asdict(architecture),
         },
         covered_settings=_NOT_COMPARED,
         preloaded_from=origin,
+        started_from=started_from,
         is_staged=is_staged and not config.debug_val_only,
     )
     splits = {split: examples_of(data, split, layout, paired) for split in data.splits}
     for split, examples in splits.items():
         if n_dropped := len(examples) - len(examples.scorable()):
-            ranks.say(f"dropped {n_dropped:,} {split} pairs whose context fills t_audio={layout.t_audio}")
+            unit = "pairs" if paired else "rows"
+            ranks.say(f"dropped {n_dropped:,} {split} {unit} whose context fills t_audio={layout.t_audio}")
     shares = layout.stream_weights(config.semantic_codebook_weight, config.last_codebook_weight)
     stream_weights = torch.tensor(shares, dtype=sum_dtype(ranks.device), device=ranks.device)
     return Inputs(task, layout, stream_weights, data, splits, start | ({"seed": config.seed} if new else {}))
@@ -177,26 +197,53 @@ def _stage(data: Data, local_dir: Path, reuse: bool, ranks: Ranks) -> Data:
     return open_data(*ranks.on_each_node(lambda: stage_share(data, local_dir, ranks.node, ranks.n_nodes, reuse)))
 
 
-def _training_examples(
-    config: Config, ranks: Ranks, data: Data, local: Data, layout: Layout, paired: bool
-) -> tuple[Examples, str | None]:
-    """Those of this node, and the fingerprint of the filter."""
+def _lineage(config: Config, origin: Path | None, weights: str | None) -> dict[str, Any] | None:
+    """What the run starts from. A run from scratch is stage 0."""
+    if origin is None:
+        return None
+    record = origin.parent / "config.json"
+    earlier = read_json(record).get("run", {}) if origin.name in ("model", "best") and record.exists() else {}
+    return {
+        "checkpoint": config.preload_checkpoint,
+        "weights": weights,
+        "run_id": earlier.get("id"),
+        "with_optimizer": config.preload_optimizer,
+        "stage": (earlier.get("started_from") or {"stage": 0})["stage"] + 1,
+    }
+
+
+def _task_files(config: Config) -> list[str]:
+    names = config.get("eval_tasks") or []
+    if len({Path(name).name for name in names}) < len(names):
+        raise UserError("eval_tasks are logged by file name, and two have the same. Rename one.")
+    return names
+
+
+def _examples(
+    config: Config, ranks: Ranks, data: Data, local: Data, layout: Layout, paired: bool, seed: int
+) -> tuple[Examples, Rows | Windows, dict[str, Any]]:
+    """This node's training examples, those for validation, and what a resumed run must agree on."""
     is_kept = None
     if config.filtered_indices_path:
         if config.debug_val_only:
             raise UserError("filtered_indices_path lists training rows, which debug_val_only doesn't read. Drop one.")
         is_kept = read_filter(Path(config.filtered_indices_path), data)
         ranks.say(describe_filter(is_kept, data))
-    every = examples_of(local, "val" if config.debug_val_only else "train", layout, paired, config.seed).scorable()
-    if config.get("text_dropout"):
-        if not layout.audio_streams or not isinstance(every, Rows):
-            raise UserError("text_dropout hides the prompts of recordings, and this data is text. Leave it out.")
-        every = replace(every, text_dropout=config.text_dropout)
-    train = select(every, is_kept, parse_weights(config.weights_multiplier, list(data.datasets)), config.seed)
+    identity = {
+        "the rows in filtered_indices_path": None if is_kept is None else fingerprint(is_kept.tobytes().hex()),
+        "the data order (seed, and the stage of preload_checkpoint)": seed,
+    }
+    every = examples_of(local, "val" if config.debug_val_only else "train", layout, paired).scorable()
+    val = examples_of(local, "val", layout, paired).scorable()
+    if not paired:  # pairs stay as the reference scored them
+        transforms = Transforms(config, ranks, data, seed, is_kept)
+        every, val = transforms.apply(every, training=True), transforms.apply(val, training=False)
+        identity |= transforms.identity
+    train = select(every, is_kept, parse_weights(config.weights_multiplier, list(data.datasets)), seed)
     if max(ranks.gather(len(train))) == 0:
         raise UserError(
             f"No {every.split.name} rows of {data.path} are left to train on. Check weights_multiplier and t_audio."
         )
     if share_cut := every.share_cut():
         ranks.say(f"{share_cut:.1%} of training rows are cut to fit block_size={layout.block_size}")
-    return train, None if is_kept is None else fingerprint(is_kept.tobytes().hex())
+    return train, val, identity

@@ -150,7 +150,7 @@ def mixed(tmp_path, text):
 
 
 def test_weights_scale_how_often_each_data_set_is_drawn(mixed):
-    pairs = Rows(mixed.splits["train"], Layout(text_codebook_size=257, block_size=48), 256, None, None, "pairs")
+    pairs = Rows(mixed.splits["train"], Layout(text_codebook_size=257, block_size=48), 256, None, "pairs")
     mixture = select(pairs, None, [2.0, 0.5], seed=0)
     epochs = [Counter(mixture.batch(range(len(mixture)), epoch).numbers) for epoch in (0, 1)]
     assert all([epoch[row] for row in range(26)] == [2] * 26 and epoch.total() == 52 + 10 for epoch in epochs)

@@ -8,9 +8,11 @@ import pytest
 
 from tests.helpers import refused, run
 from utils.data import folder
-from utils.data.examples import Rows, Windows
+from utils.data.conditioning import Conditioning
+from utils.data.examples import Rows
 from utils.data.layout import Layout
 from utils.data.shards import INDEX, Split, SplitWriter, file_names, id_dtype
+from utils.data.windows import Windows
 from utils.errors import UserError
 
 
@@ -53,12 +55,17 @@ def test_a_long_recording_gives_seeded_windows_in_pretraining_and_its_start_othe
     layout = Layout(text_codebook_size=9, semantic_n_codebooks=1, semantic_codebook_size=99, block_size=8, t_audio=8)
 
     def first_code(seed, epoch):
-        return Rows(split, layout, 0, None, seed).batch([0], epoch).targets["semantic_0"][1, 0].item()
+        return (
+            Rows(split, layout, 0, None, conditioning=seed and Conditioning(split, layout, seed, False))
+            .batch([0], epoch)
+            .targets["semantic_0"][1, 0]
+            .item()
+        )
 
     assert {first_code(None, epoch) for epoch in range(5)} == {0}
     assert len({first_code(1, epoch) for epoch in range(5)}) > 2
     assert first_code(1, 3) == first_code(1, 3)
-    rows = Rows(split, layout, 0, None, 1)
+    rows = Rows(split, layout, 0, None, conditioning=Conditioning(split, layout, 1, False))
     assert (rows.share_cut(), rows.largest_batch(1).numbers) == (0.5, [0])
 
 

@@ -6,6 +6,7 @@ from tests.helpers import read_jsonl, run, write_jsonl
 from tests.nn.test_model import AUDIO, OPTIONS, WINDOW, random_model
 from tests.peers import save_tiny
 from utils.data.batch import Segment
+from utils.data.contexts import Given
 from utils.nn.attention import SegmentAttention
 from utils.nn.generation import Request, Sampling, choose, generate
 
@@ -60,9 +61,13 @@ def test_cached_audio_equals_uncached_keeps_its_context_and_holds_only_real_code
     model.heads["semantic_0"].weight.data[30] *= 3  # so that some clips end by themselves
     n_streams = len(model.config.audio_streams)
     contexts = [np.random.default_rng(n).integers(20, size=(n, n_streams)) for n in (0, 1, 0, 6, 0)]
-    requests = [Request(prompt, [], [0], context) for prompt, context in zip(PROMPTS, contexts, strict=True)]
+    requests = [
+        Request(prompt, [], [0], Given(c, c, c[:0], False)) for prompt, c in zip(PROMPTS, contexts, strict=True)
+    ]
     results = generate(model, requests, Sampling(0, max_new_tokens=12), [])
-    assert [codes.tolist() for codes in results] == [uncached_audio(model, r.prompt, r.context, 12) for r in requests]
+    assert [codes.tolist() for codes in results] == [
+        uncached_audio(model, p, c, 12)[len(c) :] for p, c in zip(PROMPTS, contexts, strict=True)
+    ]
     assert all((codes < list(model.config.audio_streams.values())).all() for codes in results)
     assert len({len(codes) for codes in results}) > 1
 

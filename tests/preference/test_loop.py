@@ -2,7 +2,6 @@
 
 import json
 import math
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,9 +12,8 @@ import transformers
 from tests import plain
 from tests.data.reading import prepare, rows_of
 from tests.helpers import launch, metrics, read_jsonl, refused, run, snapshot, summary, weights, write_jsonl
-from utils.audio.melodies import _play, pitch_accuracy
+from utils.audio.melodies import play, pitch_accuracy
 from utils.audio.recordings import Clip, read_recording
-from utils.data.examples import examples_of
 from utils.data.folder import open_data
 from utils.nn.stored_model import open_model
 from utils.preference.evaluation import share_with_interval
@@ -101,7 +99,7 @@ def test_a_reward_writes_the_filter_of_prepared_pairs(sampling, text, dpo, tmp_p
 
 
 def test_pitch_accuracy_counts_the_right_notes():
-    wave = _play(list("CEFB"), timbre=1)
+    wave = play(list("CEFB"), timbre=1)
     assert [pitch_accuracy(wave, 16_000, prompt) for prompt in ("C E F B", "C F F B", "C E F B A")] == [1, 0.75, 0.8]
 
 
@@ -174,13 +172,3 @@ def test_side_by_side_gives_a_win_rate_with_wilsons_interval(sampling, audio, pr
     )
     assert result["win_rate"]["value"] == np.mean([(a > b) + (a == b) / 2 for a, b in zip(ours, theirs, strict=True)])
     assert evaluate(**sampling, baseline=audio / "run", reward="mine.py:length")["side_by_side"]["ties"] == 10
-
-
-def test_text_dropout_hides_that_share_of_prompts_by_seed_epoch_and_row(audio, pretrain):
-    rows = examples_of(
-        open_data(audio / "clips", ""), "train", open_model(audio / "run" / "model").config, False, seed=1
-    )
-    rows = replace(rows, text_dropout=0.25)
-    hidden = [[rows.rows(i, epoch)[0].tokens[0, 0] == -1 for i in range(29)] for epoch in (*range(20), 0)]
-    assert np.mean(hidden) == pytest.approx(0.25, abs=0.06) and hidden[0] == hidden[-1] != hidden[1]
-    run("train_pretrain.py", **pretrain, text_dropout=0.25)

@@ -10,6 +10,7 @@ import torch
 
 from bench.kill_test import kill_and_resume
 from tests.helpers import (
+    CONDITIONING,
     TINY,
     arguments,
     command,
@@ -34,11 +35,20 @@ def saved(folder):
 
 def test_kills_at_random_moments_end_in_the_unbroken_run(dpo, tmp_path):
     dpo |= {"max_iters": 60, "save_interval": 3, "eval_interval": 7, "eval_loss_batch_size": 2}
-    flags = arguments([], {name: value for name, value in dpo.items() if name not in ("out_dir", "cache_dir")})
-    kills = kill_and_resume(flags, tmp_path, n_kills=6, seed=0, n_ranks=1)
+    flags = arguments([], {name: dpo[name] for name in dpo if name not in ("out_dir", "cache_dir")} | {"report": False})
+    kills = kill_and_resume("train_dpo.py", flags, tmp_path, n_kills=6, seed=0, n_ranks=1)
     assert len(kills) == 6
     assert model_bytes(tmp_path / "killed") == model_bytes(tmp_path / "unbroken")
     assert metrics(tmp_path / "killed") == metrics(tmp_path / "unbroken")
+
+
+def test_kills_change_nothing_with_packing_and_every_context(songs, tmp_path):
+    settings = TINY | CONDITIONING | {"data_dir": songs / "data", "batch_size": 2, "max_iters": 60, "save_interval": 3}
+    flags = arguments([], settings | {"dropout": 0.1, "log_interval": 1, "report": False})
+    kill_and_resume("train_pretrain.py", flags, tmp_path, n_kills=3, seed=0, n_ranks=1)
+    assert model_bytes(tmp_path / "killed") == model_bytes(tmp_path / "unbroken")
+    assert metrics(tmp_path / "killed") == metrics(tmp_path / "unbroken")
+    assert summary(tmp_path / "killed") == summary(tmp_path / "unbroken")
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])

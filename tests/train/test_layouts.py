@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.helpers import (
+    CONDITIONING,
     TINY,
     assert_same_run,
     finish,
@@ -17,6 +18,7 @@ from tests.helpers import (
     spawn_ranks,
     summary,
     wait_until,
+    write_jsonl,
 )
 from utils.data.folder import open_data
 from utils.data.staging import stage_share
@@ -54,6 +56,34 @@ def test_every_layout_gives_the_same_metrics_and_weights(job, tmp_path, layout):
     train(job, tmp_path / "one")
     train(job, tmp_path / "split", **LAYOUTS[layout])
     assert_same_run(tmp_path / "split", tmp_path / "one")
+
+
+@pytest.mark.parametrize("layout", ["accumulation", "ddp3", "fsdp2"])
+def test_layouts_agree_with_packing_and_every_context(songs, tmp_path, layout):
+    settings = TINY | CONDITIONING | {"data_dir": songs / "data", "epochs": 3.5, "log_interval": 1}
+    job = ("train_pretrain.py", settings, 12)
+    train(job, tmp_path / "one")
+    train(job, tmp_path / "split", **LAYOUTS[layout])
+    assert_same_run(tmp_path / "split", tmp_path / "one")
+
+
+def test_layouts_agree_on_cropped_sentences_benchmarks_and_an_early_stop(text, tmp_path):
+    tasks = [{"context": "the", "candidates": ["qq", " cat", " dog"], "answer": i % 3} for i in range(5)]
+    settings = TINY | {"data_dir": text / "corpus", "epochs": 9, "eval_tasks": write_jsonl(tmp_path / "t.jsonl", tasks)}
+    settings |= {"sentence_windows": True, "prefix_crop_probability": 0.5, "pack": True, "eval_iters": 1}
+    job = ("train_pretrain.py", settings | {"early_stopping_patience": 1, "early_stopping_min_delta": 9}, 6)
+    train(job, tmp_path / "one")
+    train(job, tmp_path / "split", **LAYOUTS["fsdp2"])
+    assert_same_run(tmp_path / "split", tmp_path / "one")
+    assert summary(tmp_path / "split")["status"] == "early_stopped"
+
+
+def test_nodes_pack_their_own_shares_and_read_each_target_once(songs, pretrain, tmp_path):
+    pretrain |= {"data_dir": songs / "data", "max_iters": None, "epochs": 2, "batch_size": 1, "block_size": 96}
+    run("train_pretrain.py", **pretrain | {"out_dir": tmp_path / "plain"})
+    pretrain |= {"allow_artist": True, "allow_cover": True, "pack": True, "local_data_shard_dir": tmp_path / "local"}
+    list(map(finish, spawn_ranks("train_pretrain.py", nodes=[0, 1], **pretrain)))
+    assert summary(pretrain["out_dir"])["n_tokens"] == summary(tmp_path / "plain")["n_tokens"]
 
 
 def test_a_run_saved_under_fsdp_goes_on_under_ddp_and_in_one_process(job, tmp_path):

@@ -26,7 +26,7 @@ from tests.helpers import (
 from utils.data.folder import open_data
 from utils.nn.stored_model import open_model
 from utils.train.hardware import peak_flops
-from utils.train.plan import Deal, Order
+from utils.train.order import Deal, Order
 
 
 def test_the_run_folder_has_what_the_design_lists(pretrain):

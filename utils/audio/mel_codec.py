@@ -22,15 +22,15 @@ from utils.files import fingerprint
 
 _FRAME_RATE = 25
 _GRIFFIN_LIM_ROUNDS = 32
-_SYNTHESIS_STEPS = 4  # Griffin-Lim needs more overlap than the stored frames have
+_SPECTRA = 4  # in a frame: one long spectrum would smear the consonants
 
 
 @dataclass(frozen=True)
 class _MelFrames:
-    """Waveform <-> log-mel frames."""
+    """Waveform <-> frames, each a few log-mel spectra side by side."""
 
     sample_rate: int
-    hop: int
+    hop: int  # from one spectrum to the next
     window: int
     n_mels: int
     floor: float  # added before the logarithm: quieter detail isn't worth codes
@@ -47,31 +47,33 @@ class _MelFrames:
     def _inverse_filters(self) -> Tensor:
         return torch.linalg.pinv(self._filters)
 
-    def _stft(self, wave: Tensor, hop: int) -> Tensor:
+    def _stft(self, wave: Tensor) -> Tensor:
         taper = torch.hann_window(self.window)
-        return torch.stft(wave, self.window, hop, window=taper, pad_mode="constant", return_complex=True)
+        return torch.stft(wave, self.window, self.hop, window=taper, pad_mode="constant", return_complex=True)
 
     def analyse(self, wave: np.ndarray) -> Tensor:
-        """(samples,) -> (frames, n_mels). Clips are brought to one peak level first."""
+        """(samples,) -> (frames, spectra x n_mels). Clips are brought to one peak level first."""
         samples = torch.tensor(wave, dtype=torch.float32)
         samples = samples / samples.abs().max().clamp(min=1e-4)
-        magnitude = self._stft(samples, self.hop).abs() / (self.window / 4)  # a full-scale sine is 1
-        return torch.log(self._filters @ magnitude + self.floor).T
+        n_spectra = _SPECTRA * (len(samples) // (_SPECTRA * self.hop) + 1)
+        spectra = self._stft(F.pad(samples, (0, n_spectra * self.hop - len(samples))))[:, :n_spectra]
+        magnitude = spectra.abs() / (self.window / 4)  # a full-scale sine is 1
+        return torch.log(self._filters @ magnitude + self.floor).T.reshape(-1, _SPECTRA * self.n_mels)
 
     def synthesise(self, frames: Tensor) -> np.ndarray:
-        hop, length = self.hop // _SYNTHESIS_STEPS, len(frames) * self.hop
-        padded = torch.cat([frames, frames[-1:]]).T[None]
-        smooth = F.interpolate(padded, size=length // hop + 1, mode="linear", align_corners=True)[0]
-        mels = (smooth.exp() - self.floor).clamp(min=0)
+        spectra, length = frames.reshape(-1, self.n_mels), len(frames) * _SPECTRA * self.hop
+        mels = (torch.cat([spectra, spectra[-1:]]).T.exp() - self.floor).clamp(min=0)
         magnitude = (self._inverse_filters @ mels).clamp(min=0) * (self.window / 4)
+
+        taper = torch.hann_window(self.window)
 
         def wave_of(spectrum: Tensor) -> Tensor:
             with_phase = magnitude * spectrum.sgn()
-            return torch.istft(with_phase, self.window, hop, window=torch.hann_window(self.window), length=length)
+            return torch.istft(with_phase, self.window, self.hop, window=taper, length=length)
 
         guess = previous = torch.randn(magnitude.shape, dtype=torch.cfloat, generator=torch.Generator().manual_seed(0))
         for _ in range(_GRIFFIN_LIM_ROUNDS):  # with momentum: Perraudin, Balazs and Søndergaard 2013
-            current = self._stft(wave_of(guess), hop)
+            current = self._stft(wave_of(guess))
             guess, previous = current + 0.9 * (current - previous), current
         wave = wave_of(guess)
         return (wave / wave.abs().max().clamp(min=1)).numpy()
@@ -80,9 +82,9 @@ class _MelFrames:
 class MelCodec:
     def __init__(self, frames: _MelFrames, codebooks: Tensor) -> None:
         self._frames = frames
-        self._codebooks = codebooks  # (streams, codebook size, n_mels)
+        self._codebooks = codebooks  # (streams, codebook size, features)
         self.sample_rate = frames.sample_rate
-        self.frame_rate = frames.sample_rate / frames.hop
+        self.frame_rate = frames.sample_rate / (_SPECTRA * frames.hop)
         n_streams, size, _ = codebooks.shape
         self.streams = streams_of(size, n_streams - 1, size)
         self.fingerprint = fingerprint([asdict(frames), hashlib.sha256(codebooks.numpy().tobytes()).hexdigest()])
@@ -90,8 +92,8 @@ class MelCodec:
     @classmethod
     def fit(cls, waves: Iterable[np.ndarray], sample_rate: int, n_streams: int, size: int, seed: int) -> "MelCodec":
         """Fit to the first of `waves`, which should come in random order."""
-        hop = round(sample_rate / _FRAME_RATE)
-        frames = _MelFrames(sample_rate, hop, window=2 * hop, n_mels=40 if sample_rate < 16_000 else 80, floor=2e-4)
+        hop, window = round(sample_rate / _FRAME_RATE / _SPECTRA), 2 * round(0.016 * sample_rate)
+        frames = _MelFrames(sample_rate, hop, window, n_mels=40 if sample_rate < 16_000 else 80, floor=1e-4)
         generator = torch.Generator().manual_seed(seed)
         residual, codebooks = sample_frames(map(frames.analyse, waves), generator), []
         for _ in range(n_streams):

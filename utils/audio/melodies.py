@@ -10,9 +10,9 @@ import soundfile
 
 from utils.errors import UserError
 
-_SAMPLE_RATE = 16_000
+SAMPLE_RATE = 16_000
 _NOTE_SECONDS = 0.16
-_SEMITONES_FROM_A4 = {"C": 3, "D": 5, "E": 7, "F": 8, "G": 10, "A": 12, "B": 14}
+SEMITONES_FROM_A4 = {"C": 3, "D": 5, "E": 7, "F": 8, "G": 10, "A": 12, "B": 14}
 _NOTES_PER_MELODY = 4
 _N_CLIPS, _N_PAIRS = 1200, 600
 
@@ -20,11 +20,11 @@ _N_CLIPS, _N_PAIRS = 1200, 600
 def write_melodies(folder: Path, seed: int) -> tuple[Path, Path]:
     """Write clips with a metadata.csv, and pairs of other melodies whose rejected side has one wrong note."""
     rng = np.random.default_rng(seed)
-    every_melody = list(itertools.product(_SEMITONES_FROM_A4, repeat=_NOTES_PER_MELODY))
+    every_melody = list(itertools.product(SEMITONES_FROM_A4, repeat=_NOTES_PER_MELODY))
     melodies = [list(every_melody[i]) for i in rng.permutation(len(every_melody))]
 
     def record(notes: list[str], name: str, timbre: float) -> str:
-        soundfile.write(folder / name, _play(notes, timbre), _SAMPLE_RATE)
+        soundfile.write(folder / name, play(notes, timbre), SAMPLE_RATE)
         return name
 
     with (folder / "metadata.csv").open("w", newline="") as file:
@@ -35,7 +35,7 @@ def write_melodies(folder: Path, seed: int) -> tuple[Path, Path]:
     with (folder / "pairs.jsonl").open("w") as file:
         for i, notes in enumerate(melodies[_N_CLIPS : _N_CLIPS + _N_PAIRS]):
             wrong, place, timbre = list(notes), rng.integers(len(notes)), rng.random()
-            wrong[place] = rng.choice([note for note in _SEMITONES_FROM_A4 if note != notes[place]])
+            wrong[place] = rng.choice([note for note in SEMITONES_FROM_A4 if note != notes[place]])
             pair = {
                 "prompt": " ".join(notes),
                 "chosen_audio": record(notes, f"right_{i}.wav", timbre),
@@ -48,7 +48,7 @@ def write_melodies(folder: Path, seed: int) -> tuple[Path, Path]:
 def pitch_accuracy(wave: np.ndarray, sample_rate: int, prompt: str) -> float:
     """The share of the prompt's notes that are the nearest to the loudest frequency in their time slot."""
     notes, slot = prompt.split(), round(_NOTE_SECONDS * sample_rate)
-    if not notes or set(notes) - _SEMITONES_FROM_A4.keys():
+    if not notes or set(notes) - SEMITONES_FROM_A4.keys():
         raise UserError(f"The pitch reward is for the demo's prompts, such as 'C E G A', not {prompt!r:.60}.")
     n_right = 0
     for i, note in enumerate(notes):
@@ -56,17 +56,17 @@ def pitch_accuracy(wave: np.ndarray, sample_rate: int, prompt: str) -> float:
         if len(middle) > slot // 2 and np.abs(middle).max() > 1e-3:
             hertz = max(1, int(np.abs(np.fft.rfft(middle * np.hanning(len(middle)), sample_rate)).argmax()))
             heard = 12 * np.log2(hertz / 440)
-            nearest = min(_SEMITONES_FROM_A4, key=lambda name: abs(_SEMITONES_FROM_A4[name] - heard))
-            n_right += nearest == note and abs(_SEMITONES_FROM_A4[note] - heard) < 1
+            nearest = min(SEMITONES_FROM_A4, key=lambda name: abs(SEMITONES_FROM_A4[name] - heard))
+            n_right += nearest == note and abs(SEMITONES_FROM_A4[note] - heard) < 1
     return float(n_right / len(notes))
 
 
-def _play(notes: list[str], timbre: float) -> np.ndarray:
+def play(notes: list[str], timbre: float, semitones: int = 0) -> np.ndarray:
     """`timbre`, from 0 to 1, makes the overtones stronger."""
-    time = np.arange(round(_NOTE_SECONDS * _SAMPLE_RATE)) / _SAMPLE_RATE
+    time = np.arange(round(_NOTE_SECONDS * SAMPLE_RATE)) / SAMPLE_RATE
     envelope = np.minimum(1, np.minimum(time, time[::-1]) / 0.01) * np.exp(-4 * time)
     harmonics = np.arange(1, 5)[:, None]
     levels = (0.2 + 0.4 * timbre) ** (harmonics - 1)
-    pitches = [440 * 2 ** (_SEMITONES_FROM_A4[note] / 12) for note in notes]
+    pitches = [440 * 2 ** ((SEMITONES_FROM_A4[note] + semitones) / 12) for note in notes]
     tones = [(levels * np.sin(2 * np.pi * pitch * harmonics * time)).sum(axis=0) for pitch in pitches]
     return 0.4 * np.concatenate([tone * envelope for tone in tones])

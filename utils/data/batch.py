@@ -30,6 +30,7 @@ class Batch:
     numbers: list[int]  # each row's number in that split
     n_targets: int
     n_cut: int
+    n_cropped: int  # targets that were dropped on purpose
 
     @property
     def n_rows(self) -> int:
@@ -58,6 +59,8 @@ class Batch:
 
 def pack(rows: list[Row], layout: Layout, paired: bool = False, split: str = "train") -> Batch:
     """Lay rows end to end. If `paired`, rows 2i and 2i + 1 make one segment, with their common start once."""
+    n_cropped = sum(int((row.targets != NOTHING).sum()) for row in rows if row.is_cropped)
+    rows = [row for row in rows if not row.is_cropped]
     tokens: list[np.ndarray] = []
     position_ids: list[np.ndarray] = []
     segments: list[Segment] = []
@@ -105,6 +108,7 @@ def pack(rows: list[Row], layout: Layout, paired: bool = False, split: str = "tr
         numbers=[row.number for row in rows],
         n_targets=int(counts.sum()),
         n_cut=sum(row.is_cut for row in rows),
+        n_cropped=n_cropped,
     )
 
 

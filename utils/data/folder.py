@@ -1,5 +1,6 @@
 """A data folder: its manifest, how it is opened and checked, and how a new one takes an old one's place."""
 
+import itertools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -30,6 +31,7 @@ class Data:
     datasets: dict[str, str]  # name -> task, in the order of their numbers in the index
     frame_rate: float | None = None
     fixed_width: dict[str, Any] = field(default_factory=dict)  # the settings that it was adopted with
+    notes: dict[str, dict[str, Path]] = field(default_factory=dict)  # by split: its metas and info files
 
 
 def is_data_folder(path: Path, whole: bool = False, adopted: bool = True) -> bool:
@@ -86,7 +88,7 @@ def open_data(path: Path, shard_fingerprint: str) -> Data:
         files = {part: path / name for part, name in _files_of(manifest, split).items()}
         splits[split] = Split.open(split, files, width, manifest["dtype"], manifest["prompt_dtype"])
     frame_rate = coding.codec.frame_rate if coding.codec else manifest.get("frame_rate")
-    details = (manifest["datasets"], frame_rate, manifest.get("fixed_width", {}))
+    details = (manifest["datasets"], frame_rate, manifest.get("fixed_width", {}), _notes(path, manifest))
     return Data(path, manifest["kind"], streams, coding, splits, shard_fingerprint, *details)
 
 
@@ -161,6 +163,15 @@ def _looks_like_ours(manifest: Path) -> bool:
 def _files_of(manifest: dict[str, Any], split: str) -> dict[str, str]:
     adopted = manifest.get("adopted", {}).get(split)
     return file_names(split) | ({"data": adopted["path"]} if adopted else {})
+
+
+def _notes(path: Path, manifest: dict[str, Any]) -> dict[str, dict[str, Path]]:
+    files = {Path(name).name: path / name for name in _records(manifest)}
+    notes: dict[str, dict[str, Path]] = {split: {} for split in SUFFIXES}
+    for (split, suffix), (part, ending) in itertools.product(SUFFIXES.items(), (("metas", "jsonl"), ("info", "json"))):
+        name = Path(manifest.get("fixed_width", {}).get(f"{split}_{part}_filename", f"{part}_{suffix}.{ending}")).name
+        notes[split] |= {part: files[name]} if name in files else {}
+    return notes
 
 
 def _shard_names(manifest: dict[str, Any]) -> list[str]:

@@ -68,6 +68,7 @@ class Row(NamedTuple):
     tokens: np.ndarray  # (positions, input streams)
     targets: np.ndarray  # (positions, input streams): what each position predicts
     is_cut: bool = False
+    is_cropped: bool = False  # it is only counted
 
 
 def delay(frames: np.ndarray, delays: list[int], filler: np.ndarray | int) -> np.ndarray:
@@ -81,11 +82,11 @@ def undo_delay(delayed: np.ndarray, delays: list[int]) -> np.ndarray:
     return delayed[np.arange(len(delayed) - max(delays))[:, None] + delays, np.arange(len(delays))]
 
 
-def audio_row(layout: Layout, row: StoredRow, first_frame: int = 0) -> Row:
-    """The prompt, one position of filler that starts the audio, then the delayed frames from `first_frame`."""
+def audio_row(layout: Layout, row: StoredRow) -> Row:
+    """The prompt, one position of filler that starts the audio, then the delayed frames."""
     ends = np.array(list(layout.audio_streams.values()))
-    frames = row.frames[first_frame : first_frame + layout.max_frames, : len(ends)].astype(np.int64)
-    is_scored = _in_spans(first_frame + np.arange(len(frames)), row.spans)
+    frames = row.frames[: layout.max_frames, : len(ends)].astype(np.int64)
+    is_scored = _in_spans(np.arange(len(frames)), row.spans)
     is_cut = len(row.frames) >= layout.max_frames
     if not is_cut:
         frames, is_scored = np.vstack([frames, ends]), np.append(is_scored, True)

@@ -24,6 +24,12 @@ def shuffled(positions: np.ndarray, n: int, seed: int, epoch: int) -> np.ndarray
     return values.astype(np.int64)
 
 
+def uniform(numbers: np.ndarray, n_draws: int, seed: int, epoch: int) -> np.ndarray:
+    """(n_draws, len(numbers)) from [0, 1): each number's draws depend on it, the seed and the epoch alone."""
+    keys = np.random.SeedSequence([seed, epoch, 1]).generate_state(n_draws, np.uint64)
+    return (mix(mix(numbers.astype(np.uint64)) + keys[:, None]) >> np.uint64(11)) / 2.0**53
+
+
 def mix(x: np.ndarray) -> np.ndarray:
     """SplitMix64's finaliser: every bit of the input affects every bit of the output."""
     x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)

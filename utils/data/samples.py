@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import funcy
 
 from utils.data.chat import Conversation
+from utils.data.contexts import Context
 from utils.data.folder import Data, is_data_folder, open_data
-from utils.data.prepare.layouts import KNOWN_FIELDS, prompt_of
+from utils.data.prepare.layouts import KNOWN_FIELDS, prompt_of, take_context
 from utils.data.prepare.tables import TABLE_SUFFIXES, open_text, read_table, suffix_of
 from utils.data.tokenizer import compose_accents
 from utils.errors import UserError
@@ -24,7 +25,8 @@ _OWN_FIELDS = (
     "prompt_ids",
     "ids",
     "codes",
-    "context_frames",
+    "context_codes",
+    "new_frames",
     "file_name",
     "chosen",
     "rejected",
@@ -35,18 +37,20 @@ class Prompt(NamedTuple):
     origin: str
     text: str | Conversation
     fields: dict[str, Any]  # further columns, which its samples carry
-    continue_from: Path | None = None
+    context: Context | None = None
 
 
-def read_prompts(one: str | None, file: str | None, chat: bool, continue_from: str | None) -> list[Prompt]:
+def read_prompts(one: str | None, file: str | None, chat: bool, context: Context | None) -> list[Prompt]:
     """With neither a prompt nor a file, the one prompt is empty."""
     if one is not None and file is not None:
         raise UserError("prompt and prompts are both given. Leave one out.")
     prompts = _read(Path(file)) if file else [Prompt("prompt", compose_accents(one or ""), {})]
     if not prompts:
         raise UserError(f"{file} holds no prompts. Check the path.")
-    if continue_from:
-        prompts = [prompt._replace(continue_from=Path(continue_from)) for prompt in prompts]
+    if context:
+        for prompt in (prompt for prompt in prompts if prompt.context):
+            raise UserError(f"{prompt.origin} has a context of its own, and the settings give another. Leave one out.")
+        prompts = [prompt._replace(context=context) for prompt in prompts]
     return [
         p._replace(text=[{"role": "user", "content": p.text}]) if chat and isinstance(p.text, str) else p
         for p in prompts
@@ -90,7 +94,7 @@ def by_prompt(samples: Iterable[Sample]) -> list[list[Sample]]:
     """Samples that can be compared: those of one prompt and one context."""
 
     def key(sample: Sample) -> str:
-        return json.dumps([sample["prompt"], sample.get("codes", [])[: sample.get("context_frames", 0)]])
+        return json.dumps([sample["prompt"], sample.get("context_codes")])
 
     return list(funcy.group_by(key, samples).values())
 
@@ -107,10 +111,8 @@ def _read(path: Path) -> list[Prompt]:
         try:
             if isinstance(fields, UserError):
                 raise fields
-            text, recording = prompt_of(fields), fields.pop("continue_from", None)
+            text, context = prompt_of(fields), take_context(fields, path.parent)
         except UserError as error:
             raise UserError(f"{origin}: {error}") from None
-        prompts.append(
-            Prompt(origin, text, funcy.omit(fields, _OWN_FIELDS), path.parent / recording if recording else None)
-        )
+        prompts.append(Prompt(origin, text, funcy.omit(fields, _OWN_FIELDS), context))
     return prompts

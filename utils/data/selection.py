@@ -7,10 +7,23 @@ from pathlib import Path
 
 import numpy as np
 
-from utils.data.examples import Examples, Mixture, Rows, Windows
+from utils.data.examples import Examples, Mixture, Rows
 from utils.data.folder import Data
+from utils.data.layout import Layout
+from utils.data.windows import Windows
 from utils.errors import UserError
 from utils.files import read_json
+
+
+def examples_of(data: Data, split: str, layout: Layout, paired: bool) -> Rows | Windows:
+    """All of a split, with nothing drawn at random."""
+    tokenizer = data.coding.tokenizer
+    end_id, bos_id = (tokenizer.end_id, tokenizer.bos_id) if tokenizer else (0, None)
+    if data.kind == "corpus":
+        return Windows(data.splits[split], layout, end_id, seed=None)
+    return Rows(
+        data.splits[split], layout, end_id, bos_id, "pairs" if paired else "chosen" if data.kind == "pairs" else "rows"
+    )
 
 
 def read_filter(path: Path, data: Data) -> np.ndarray:
@@ -69,5 +82,5 @@ def select(examples: Rows | Windows, is_kept: np.ndarray | None, weights: list[f
     if set(weights) <= {1.0}:
         return examples if is_kept is None else examples.only(is_kept[index["number"]])
     kept = True if is_kept is None else is_kept[index["number"]]
-    parts = [examples.only(kept & (index["dataset"] == number)) for number in range(len(weights))]
+    parts: list[Examples] = [examples.only(kept & (index["dataset"] == number)) for number in range(len(weights))]
     return Mixture(examples.split, examples.layout, parts, weights, seed)

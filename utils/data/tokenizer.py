@@ -79,6 +79,11 @@ class Tokenizer:
         """Without end tokens. A character that a window's edge cuts in two counts on both sides."""
         return len(self.decode_continuation(i for i in ids if i not in self.ends))
 
+    def ends_a_line(self) -> list[bool]:
+        """For each id."""
+        texts = self._backend.decode_batch([[i] for i in range(self.size)], skip_special_tokens=False)
+        return ["\n" in text or i in self.ends for i, text in enumerate(texts)]
+
     @cached_property
     def ends(self) -> list[int]:
         """Every id that ends a sample: a chat model may have several."""

@@ -32,6 +32,7 @@ class GPTConfig(Layout):
     tie_word_embeddings: bool = True
     attention_sliding_window_size: int | None = None
     global_every_n_layers: int = 0
+    trained_contexts: str = ""  # the settings that have given its rows contexts, with commas between
 
     def window(self, layer: int) -> int | None:
         is_global = self.global_every_n_layers and (layer + 1) % self.global_every_n_layers == 0
@@ -43,11 +44,11 @@ class GPTConfig(Layout):
         return {f.name: values[f.name] for f in fields(self) if f.default is MISSING or values[f.name] != f.default}
 
 
-_IMPORTED_ONLY = ("rope_scaling", "max_position_embeddings")
+_NOT_SETTINGS = ("rope_scaling", "max_position_embeddings", "trained_contexts")
 # Any trainer accepts these names, and checks them against the data or the model.
 _CHECKED_TYPES: dict[Any, Any] = {int: Count, float: Positive, int | None: Count | None}
 SHAPE_NAMES: dict[str, Any] = {
-    **{f.name: _CHECKED_TYPES.get(f.type, f.type) for f in fields(GPTConfig) if f.name not in _IMPORTED_ONLY},
+    **{f.name: _CHECKED_TYPES.get(f.type, f.type) for f in fields(GPTConfig) if f.name not in _NOT_SETTINGS},
     **{f.name: Whole for f in fields(GPTConfig) if f.type is int and f.default == 0},
     "dropout": Share,
 }

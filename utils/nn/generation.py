@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from utils.data.batch import Segment
+from utils.data.contexts import Given
 from utils.data.layout import NOTHING, Layout, delay, undo_delay
 from utils.nn.attention import SegmentAttention
 
@@ -27,7 +28,7 @@ class Request(NamedTuple):
     prompt: list[int]
     blank_prompt: list[int]  # what guidance steers away from
     seed: list[int]  # each sample has draws of its own, so its batch doesn't matter
-    context: np.ndarray | None = None  # (frames, streams) to continue
+    given: Given | None = None  # audio to read first
 
 
 def choose(logits: Tensor, uniform: Tensor, sampling: Sampling) -> Tensor:
@@ -94,7 +95,7 @@ class _Cache:
 
 @torch.inference_mode()
 def generate(model: Any, requests: list[Request], sampling: Sampling, text_ends: list[int]) -> list[np.ndarray]:
-    """For audio, (frames, streams) of real codes, context included. For text, (tokens, 1), with the end if it came."""
+    """For audio, (frames, streams) of the new codes. For text, (tokens, 1), with the end if it came."""
     layout, device = model.config, next(model.parameters()).device
     drafts = (
         _AudioDrafts(layout, requests, sampling)
@@ -160,7 +161,7 @@ class _AudioDrafts:
 
     def __init__(self, layout: Layout, requests: list[Request], sampling: Sampling) -> None:
         self._delays, self._ends = np.array(layout.delays), np.array(list(layout.audio_streams.values()))
-        contexts = [np.zeros((0, len(self._ends)), np.int64) if r.context is None else r.context for r in requests]
+        contexts = [np.zeros((0, len(self._ends)), np.int64) if r.given is None else r.given.context for r in requests]
         self._n_context = np.array([len(context) for context in contexts])
         self._lengths = np.minimum(layout.max_frames, self._n_context + (sampling.max_new_tokens or layout.max_frames))
         self.n_steps = int((self._lengths - self._n_context).max()) + max(layout.delays)
@@ -187,4 +188,6 @@ class _AudioDrafts:
         return np.column_stack([np.full(len(rows), NOTHING), codes]), frame.min(axis=1) + 1 < length[:, 0]
 
     def result(self, i: int) -> np.ndarray:
-        return undo_delay(self._grid[i, : self._lengths[i] + self._delays.max()], self._delays.tolist())
+        return undo_delay(self._grid[i, : self._lengths[i] + self._delays.max()], self._delays.tolist())[
+            self._n_context[i] :
+        ]

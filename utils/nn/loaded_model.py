@@ -11,9 +11,9 @@ import soundfile
 import torch
 from torch import Tensor
 
-from utils.audio.recordings import Clip, read_codes, read_recording
 from utils.data.batch import Batch
 from utils.data.chat import Conversation, render
+from utils.data.contexts import NAMES
 from utils.data.samples import Prompt, Sample
 from utils.errors import UserError
 from utils.nn.architecture import GPTConfig
@@ -57,10 +57,23 @@ class LoadedModel:
             ids = self.encode_prompt(prompt.text)
             if len(ids) > self.config.block_size:
                 raise UserError(f"it has {len(ids)} tokens, and the model reads {self.config.block_size}. Shorten it.")
-            context = self._context(Clip(prompt.continue_from)) if prompt.continue_from else None
+            sizes = list(self.config.audio_streams.values())
+            room = self.config.max_frames if sizes else 0
+            given = prompt.context.encode(self.coding.codec, sizes, room) if prompt.context else None
+            if given and len(given.context) >= room:
+                raise UserError(f"its context has {len(given.context)} frames, and the model holds {room}. Cut it.")
         except UserError as error:
             raise UserError(f"{prompt.origin}: {error}") from None
-        return Request(ids, self.encode_prompt(""), [], context)
+        return Request(ids, self.encode_prompt(""), [], given)
+
+    def requests(self, prompts: Sequence[Prompt], say: Callable[[str], None]) -> list[Request]:
+        requests = [self.request(prompt) for prompt in prompts]
+        kinds = {prompt.context.kind for prompt in prompts if prompt.context}
+        for name in (NAMES[kind] for kind in kinds if kind and NAMES[kind] not in self.config.trained_contexts):
+            say(f"warning: {self.path} wasn't pretrained with {name}, so it may not know what to do with that context")
+        if n_cut := sum(request.given.is_cut for request in requests if request.given):
+            say(f"note: of {n_cut:,} contexts the model reads only as much as its training rows had room for")
+        return requests
 
     def sample(
         self,
@@ -77,11 +90,12 @@ class LoadedModel:
         samples = []
         for (i, k), request, ids in zip(jobs, batch, results, strict=True):
             sample = prompts[i].fields | {"id": f"{i:05d}_{k:03d}", "prompt": prompts[i].text}
+            if request.given:
+                context, before, after, _ = request.given
+                sample |= {"context_codes": context.tolist(), "new_frames": [len(before), len(before) + len(ids)]}
+                ids = np.vstack([before, ids, after])
             if self.config.audio_streams:
-                sample |= {
-                    "codes": ids.tolist(),
-                    "context_frames": 0 if request.context is None else len(request.context),
-                }
+                sample["codes"] = ids.tolist()
             else:
                 text = self.tokenizer.decode_continuation(ids[: len(ids) - (ids[-1, 0] in self.tokenizer.ends), 0])
                 sample |= {"text": text, "prompt_ids": request.prompt, "ids": ids[:, 0].tolist()}
@@ -100,27 +114,6 @@ class LoadedModel:
             else:
                 np.save(file, codes)
         return sample | {"file_name": name}
-
-    def _context(self, clip: Clip) -> np.ndarray:
-        codec, sizes = self.coding.codec, list(self.config.audio_streams.values())
-        if not sizes or not (codec or clip.is_codes):
-            raise UserError("continue_from needs an audio model with a codec, or else codes as .npy. Leave it out.")
-        if not clip.path.is_file():
-            raise UserError(f"there is no recording at {clip.path}. Check continue_from.")
-        # The last frame is left out: it straddles the recording's end, and would tell the model to stop.
-        codes = (
-            codec.encode(read_recording(clip, codec.sample_rate))[:-1]
-            if codec and not clip.is_codes
-            else read_codes(clip)
-        )
-        codes = np.array(codes[:, : len(sizes)], np.int64)
-        if codes.shape[1] < len(sizes) or ((codes < 0) | (codes >= sizes)).any():
-            raise UserError(f"{clip.path} doesn't hold (frames, streams) codes for codebooks of {sizes}. Check it.")
-        if len(codes) >= self.config.max_frames:
-            raise UserError(
-                f"{clip.path} has {len(codes)} frames, and the model holds {self.config.max_frames}. Cut it."
-            )
-        return codes
 
     def _autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self._device.type, self._dtype, enabled=self._dtype != torch.float32)

@@ -114,7 +114,10 @@ def open_model(path: Path) -> StoredModel:
 
 
 def _is_complete(run: Path) -> bool:
-    return (run / "summary.json").exists() and read_json(run / "summary.json").get("status") == "complete"
+    return (run / "summary.json").exists() and read_json(run / "summary.json").get("status") in (
+        "complete",
+        "early_stopped",
+    )
 
 
 def _open_folder(folder: Path) -> StoredModel:

@@ -1,8 +1,7 @@
 """The measures that evaluate.py prints."""
 
 import math
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from utils.data.batch import Batch, pack
-from utils.data.examples import Rows, Windows, examples_of
+from utils.data.batch import Batch
+from utils.data.coding import Coding
+from utils.data.examples import Rows
 from utils.data.folder import Data
-from utils.data.layout import Layout, text_rows
-from utils.data.prepare.layouts import reranking_task
-from utils.data.prepare.tables import read_table
-from utils.data.shards import StoredRow
+from utils.data.layout import Layout
+from utils.data.selection import examples_of
+from utils.data.windows import Windows
 from utils.errors import UserError
 from utils.nn.loaded_model import LoadedModel
+from utils.preference.reranking import reranking_benchmark
+from utils.train.interfaces import Mean
 from utils.train.ranks import Ranks
 
 
@@ -54,7 +55,7 @@ def _measure(
 ) -> dict[str, Any]:
     def score(indices: list[int]) -> tuple[Tensor, Tensor, list[int]]:
         batch = examples.batch(indices)
-        return torch.stack([model.losses(batch) for model in models]), batch.counts, _characters(batch, data)
+        return torch.stack([model.losses(batch) for model in models]), batch.counts, _characters(batch, data.coding)
 
     per_batch = max(1, batch_size // (1 + examples.is_paired))
     parts = ranks.map(score, list(funcy.chunks(per_batch, range(len(examples)))))
@@ -77,59 +78,31 @@ def _measure(
     return result
 
 
-def _characters(batch: Batch, data: Data) -> list[int]:
+def bits_per_character(summed: Tensor, batch: Batch, coding: Coding) -> dict[str, Mean]:
+    """Nothing for audio."""
+    if coding.tokenizer is None or list(batch.targets) != ["text"]:
+        return {}
+    return {"bits_per_character": Mean(summed.sum() / math.log(2), sum(_characters(batch, coding)))}
+
+
+def _characters(batch: Batch, coding: Coding) -> list[int]:
     """In each row's scored text. The end token costs bits, and is no character."""
-    tokenizer = data.coding.tokenizer
-    if tokenizer is None or list(batch.targets) != ["text"]:
+    if coding.tokenizer is None or list(batch.targets) != ["text"]:
         return [0] * batch.n_rows
-    _, ids, rows = batch.targets["text"]
-    return [tokenizer.count_characters(ids[rows == row].tolist()) for row in range(batch.n_rows)]
+    _, ids, rows = batch.targets["text"].cpu()
+    return [coding.tokenizer.count_characters(ids[rows == row].tolist()) for row in range(batch.n_rows)]
 
 
 def reranking_measures(model: LoadedModel, path: Path, reduction: str, batch_size: int, ranks: Ranks) -> dict[str, Any]:
-    """Rank each context's candidates by their log-probability. A tie counts against the right one."""
-    if model.config.audio_streams:
-        raise UserError("eval_tasks are texts, and this is an audio model. Evaluate it on a folder of pairs.")
-    tasks = []
-    for origin, fields in read_table(path, None, ("context", "candidates", "answer", "label")):
-        try:
-            if isinstance(fields, UserError):
-                raise fields
-            context, candidates, answer = reranking_task(fields)
-            tasks.append(
-                (
-                    model.tokenizer.encode_start(context),
-                    funcy.lmap(model.tokenizer.encode_continuation, candidates),
-                    answer,
-                )
-            )
-        except UserError as error:
-            raise UserError(f"{origin}: {error}") from None
-    if not tasks:
-        raise UserError(f"{path} holds no rows. Check the path.")
+    tasks, per_batch, measure = reranking_benchmark(path, model.config, model.coding, reduction, batch_size)
 
-    def rank_of_answer(task: tuple[list[int], list[list[int]], int]) -> int:
-        context, candidates, answer = task
-        tokenizer, layout = model.tokenizer, replace(model.config, use_text_loss=False)
-        stored = [
-            StoredRow(0, np.array(context + ids)[:, None], np.zeros(0), np.array([[len(context), len(context + ids)]]))
-            for ids in candidates
-        ]
-        batches = [
-            pack(rows, layout, paired=len(rows) % 2 == 0)
-            for rows in funcy.chunks(
-                batch_size, text_rows(stored, layout.block_size, tokenizer.end_id, tokenizer.bos_id)
-            )
-        ]
-        divide: Callable[[Batch], Any] = lambda batch: batch.counts if reduction == "mean" else 1  # noqa: E731
-        losses = torch.cat([model.losses(batch) / divide(batch) for batch in batches])[:, 0]
-        return int((losses <= losses[answer]).sum())
+    def score(indices: list[int]) -> Mapping[str, Mean]:
+        batch = tasks.batch(indices)
+        return measure(model.losses(batch), batch)
 
-    places = np.array(ranks.map(rank_of_answer, tasks))
-    return {
-        "top_1": share_with_interval(int((places == 1).sum()), len(places)),
-        "mean_reciprocal_rank": (1 / places).mean(),
-    }
+    parts = ranks.map(score, list(funcy.chunks(per_batch, range(len(tasks)))))
+    n_first, reciprocals = (sum(float(part[name].total) for part in parts) for name in parts[0])
+    return {"top_1": share_with_interval(n_first, len(tasks)), "mean_reciprocal_rank": reciprocals / len(tasks)}
 
 
 def side_by_side(ours: list[float], theirs: list[float]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import funcy
 
+from utils.data.contexts import without_context
 from utils.data.folder import Data
 from utils.data.prepare.splitting import pair_by_score
 from utils.data.samples import Sample, by_prompt
@@ -22,7 +23,7 @@ def pair_samples(scored: list[Sample], per_prompt: int | None, min_margin: float
 
 def pair_row(chosen: Sample, rejected: Sample, source: dict[str, Any], audio_folder: str) -> dict[str, Any]:
     """`source` has the settings of sample.py. A model's own ids go along, so that nothing is encoded twice."""
-    row = funcy.project(chosen, ["prompt", "prompt_ids", "context_frames", "dataset", "split"])
+    row = funcy.project(chosen, ["prompt", "prompt_ids", "dataset", "split"])
     for side, sample in (("chosen", chosen), ("rejected", rejected)):
         row |= (
             {f"{side}_audio": f"{audio_folder}/{sample['file_name']}"}
@@ -30,6 +31,9 @@ def pair_row(chosen: Sample, rejected: Sample, source: dict[str, Any], audio_fol
             else {side: sample["text"]}
         )
         row |= {f"{side}_{name}": sample[name] for name in ("id", "reward", "codes", "ids") if name in sample}
+        if "context_codes" in sample:  # as the model read them
+            row[f"{side}_codes"] = sample["context_codes"] + sample["codes"][slice(*sample["new_frames"])]
+            row["context_frames"] = len(sample["context_codes"])
     return row | funcy.project(source, ["sampled_from", "coding"])
 
 
@@ -41,11 +45,12 @@ def samples_of_pairs(data: Data) -> Iterator[Sample]:
     assert tokenizer
     for row in (split[i] for i in range(len(split))):
         if data.streams["semantic_n_codebooks"]:
-            heard = {"audio": codec.decode(row.frames), "sample_rate": codec.sample_rate} if codec else {}
+            codes = without_context(row.frames, data.streams["semantic_codebook_size"])
+            heard = {"audio": codec.decode(codes), "sample_rate": codec.sample_rate} if codec else {}
             yield {
                 "id": f"row {row.number}",
                 "prompt": tokenizer.decode(row.prompt),
-                "codes": row.frames.tolist(),
+                "codes": codes.tolist(),
                 **heard,
             }
         else:

@@ -155,7 +155,7 @@ def _score(files: CacheFiles, pairs: Mapping[str, Examples], per_batch: int, run
             file.flush()
             os.fsync(file.fileno())
 
-    with run.inference(), progress:
+    with run.model.inference(), progress:
         for examples in pairs.values():
             # Batches keep their bounds on any rank count and after any kill, so the losses keep every bit.
             n = len(examples)

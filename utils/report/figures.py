@@ -10,9 +10,10 @@ import soundfile
 from matplotlib.figure import Figure
 
 _PANELS = {
-    "Loss": r"(train|val)/loss",
+    "Loss": r"(train|val|full_val)/loss",
     "Validation loss by stream": r"val/(chosen_)?loss_\w+",
     "Validation loss by data set": r"val/.+/loss",
+    "Reranking": r"eval_tasks/.+",
     "Rewards": r"(train|val)/(chosen|rejected)_reward",
     "Reward margin": r"(train|val)/reward_margin",
     "Reward accuracy": r"(train|val)/reward_accuracy",
@@ -35,7 +36,7 @@ def curves(rows: Sequence[dict[str, float]]) -> Iterator[tuple[str, str]]:
         axes = figure.add_subplot(xlabel="step")
         for name in shown:
             points = np.array([(row["iter"], row[name]) for row in rows if row.get(name) is not None]).reshape(-1, 2)
-            style = ".-" if name.startswith("val") or len(points) == 1 else "-"
+            style = ".-" if name.startswith(("val", "full", "eval")) or len(points) == 1 else "-"
             axes.plot(*points.T, style, linewidth=1.2, alpha=0.6 if name.startswith("train") else 1, label=name)
         axes.grid(alpha=0.25)
         if len(shown) > 1:

@@ -18,9 +18,13 @@ _OURS = (
     "best",
     "report.html",
     "metrics.jsonl",
+    "metrics.csv",
+    "tensorboard",
+    "progress.json",
     "environment.json",
     "config.json",
 )
+FINISHED = ("complete", "early_stopped")
 _WAYS_OUT = "Use a new out_dir, or add --overwrite=True to discard that run."
 # These leave the sequence of updates as it is, or are compared in another form.
 FREE_SETTINGS = frozenset(
@@ -28,6 +32,7 @@ FREE_SETTINGS = frozenset(
     sharding_strategy shard_group_size master_addr master_port join_timeout_seconds local_data_shard_dir
     allow_data_shard_reuse local_cache_dir save_interval save_minutes keep_checkpoints step_save_iters max_rollbacks
     eval_interval eval_iters log_interval wandb_log wandb_project wandb_run_name wandb_dir debug_gradients report
+    full_validation csv_log tensorboard_log
     batch_size gradient_accumulation_steps max_iters epochs lr_decay_iters min_lr""".split()  # noqa: SIM905
 )
 
@@ -85,10 +90,7 @@ class RunFolder:
             return fresh
         summary = self.path / "summary.json"
         is_complete = (
-            has_model
-            and n_steps == saved["n_steps"]
-            and summary.exists()
-            and read_json(summary)["status"] == "complete"
+            has_model and n_steps == saved["n_steps"] and summary.exists() and read_json(summary)["status"] in FINISHED
         )
         return Standing(saved["id"], saved["decay_iters"] if decay_iters is None else decay_iters, True, is_complete)
 
@@ -98,6 +100,7 @@ class RunFolder:
         settings: Mapping[str, Any],
         identity: dict[str, Any],
         n_steps: int,
+        started_from: dict[str, Any] | None,
         environment: dict[str, Any],
     ) -> None:
         for name in _OURS[:1] if standing.resumes else _OURS[:-1]:
@@ -107,6 +110,7 @@ class RunFolder:
             "launch": _launch(),
             "n_steps": n_steps,
             "decay_iters": standing.decay_iters,
+            "started_from": started_from,
             "identity": identity,
         }
         write_json(self.path / "config.json", {"format": _FORMAT, **settings, "run": run})

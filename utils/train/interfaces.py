@@ -17,6 +17,8 @@ class Packed(Protocol):
     def n_positions(self) -> int: ...
     @property
     def n_targets(self) -> int: ...
+    @property
+    def n_cropped(self) -> int: ...
     def pinned(self) -> Self: ...
     def to(self, device: torch.device) -> Self: ...
 
@@ -29,7 +31,9 @@ class Examples(Protocol):
     def sizes(self, indices: np.ndarray, epoch: int) -> np.ndarray:
         """Each example's positions, at most, without reading it."""
 
-    def largest_batch(self, n: int) -> Any: ...
+
+class TrainingExamples(Examples, Protocol):
+    def largest_batch(self, n: int, n_positions: int = 0) -> Any: ...
 
 
 class Mean(NamedTuple):
@@ -39,18 +43,39 @@ class Mean(NamedTuple):
     weight: Tensor | float
 
 
+class Benchmark(NamedTuple):
+    """Measured with each full validation."""
+
+    examples: Examples
+    per_batch: int
+    measure: Callable[[Any, Any], Mapping[str, Mean]]  # the model's output, and its batch
+
+
+WeightOf = Callable[[str, torch.Size], Tensor]  # a parameter's whole value
+
+
 @dataclass(frozen=True)
 class Task:
     model: nn.Module  # on the meta device
     blocks: list[nn.Module]  # the units that are sharded, compiled and recomputed
-    weight_of: Callable[[str, torch.Size], Tensor]  # a parameter's whole starting value
+    weight_of: WeightOf  # at the start
     write_model: Callable[[Path, Mapping[str, Tensor]], None]
+    read_model: Callable[[Path], WeightOf]  # of a folder that `write_model` filled
     flops: Callable[[Any], float]  # of a batch, forward and backward
     activation_bytes: Callable[[Any, int, bool], int]  # batch, bytes per value, grad_checkpointing
-    train: Examples  # this node's share, if `is_staged`
+    train: TrainingExamples  # this node's share, if `is_staged`
     val: dict[str, Examples]  # by the prefix of their metrics: "val" is the whole split
+    benchmarks: dict[str, Benchmark]  # likewise
+    is_likelihood: bool  # whether the loss is a cross-entropy, and so has a perplexity
+    data_seed: int
     examples_per_batch: int
+    positions_per_batch: int | None  # if given, this budget takes the place of the count in training
     identity: dict[str, Any]  # what a resumed run must agree on, besides settings: data, weights, architecture
     covered_settings: frozenset[str]  # those that `identity` stands for
     preloaded_from: Path | None
+    started_from: dict[str, Any] | None  # for the record
     is_staged: bool = False
+
+    def largest_batch(self) -> Any:
+        budget = self.positions_per_batch or 0  # dealing may overshoot it by a row
+        return self.train.largest_batch(self.examples_per_batch, budget + budget // self.examples_per_batch)

@@ -1,21 +1,30 @@
-"""One row of metrics goes to the console, to metrics.jsonl, which is the record, and to wandb."""
+"""One row of metrics goes to metrics.jsonl, which is the record, and to the console and the other outputs."""
 
+import csv
 import json
 import math
+import time
 from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from utils.errors import UserError
-from utils.files import append_lines, read_whole_lines, write_jsonl
+import funcy
 
+from utils.errors import UserError
+from utils.extras import require
+from utils.files import append_lines, atomic, read_whole_lines, write_json, write_jsonl
+
+_Row = dict[str, Any]
+_EVENTS_SUFFIX = ".nanopref"
 _SHOWN = {
     "train/loss": "loss {:.4f}",
     "train/reward_accuracy": "accuracy {:.0%}",
     "train/clipped_share": "clipped {:.0%}",
     "val/loss": "val loss {:.4f}",
     "val/reward_accuracy": "val accuracy {:.1%}",
+    "full_val/loss": "full val loss {:.4f}",
+    "full_val/bits_per_character": "{:.3f} bits/char",
     "lr": "lr {:.2e}",
     "tokens_per_second": "{:,.0f} tokens/s",
     "mfu": "MFU {:.1%}",
@@ -25,9 +34,13 @@ _SHOWN = {
 class Logger:
     """Used by the main rank alone."""
 
-    def __init__(self, path: Path, n_steps: int) -> None:
-        self._path, self._n_steps = path, n_steps
+    def __init__(self, folder: Path, n_steps: int, has_csv: bool, has_tensorboard: bool) -> None:
+        self._folder, self._record, self._n_steps, self._has_csv = folder, folder / "metrics.jsonl", n_steps, has_csv
+        self._tensorboard = has_tensorboard and require("tensorboard", "tensorboard_log")
         self._wandb: Any = None
+        self._events: Any = None
+        self._columns: list[str] = []
+        self._latest: _Row = {}
 
     def start_wandb(self, project: str, name: str, folder: Path, run_id: str, settings: Mapping[str, Any]) -> None:
         import wandb  # takes a second, which runs without it needn't spend
@@ -43,19 +56,65 @@ class Logger:
         self._wandb.define_metric("*", step_metric="iter")
 
     def rewind(self, step: int) -> None:
-        """Forget rows from `step` on, since they will be logged again, and a last line that a kill cut short."""
-        rows = map(json.loads, read_whole_lines(self._path))
-        write_jsonl(self._path, (row for row in rows if row["iter"] < step))
+        """Forget rows from `step` on, since they will be logged again. The other files are rebuilt from the record."""
+        rows = [row for row in self._rows() if row["iter"] < step]
+        write_jsonl(self._record, rows)
+        if self._has_csv:
+            self._write_csv(rows)
+        if self._tensorboard:
+            if self._events:
+                self._events.close()
+            for old in (self._folder / "tensorboard").glob(f"events.out.tfevents.*{_EVENTS_SUFFIX}"):
+                old.unlink()
+            writer = require("torch.utils.tensorboard", "tensorboard_log").SummaryWriter
+            self._events = writer(self._folder / "tensorboard", flush_secs=10, filename_suffix=_EVENTS_SUFFIX)
+            for row in rows:
+                self._add_events(row)
+        self._latest = funcy.merge({}, *rows) | {"iter": step}
+        self._write_progress("running")
 
     def log(self, row: dict[str, float], seconds_left: float | None = None) -> None:
-        # On disk at once: a checkpoint must never be ahead of the record.
-        append_lines(self._path, [{name: value if math.isfinite(value) else None for name, value in row.items()}])
+        stored = {name: value if math.isfinite(value) else None for name, value in row.items()}
+        append_lines(self._record, [stored])  # on disk at once: a checkpoint must never be ahead of the record
+        if self._has_csv and row.keys() - self._columns:
+            self._write_csv(self._rows())
+        elif self._has_csv:
+            with (self._folder / "metrics.csv").open("a", encoding="utf-8", newline="") as file:
+                csv.DictWriter(file, self._columns).writerow(stored)
+        if self._events:
+            self._add_events(stored)
         if self._wandb:
             self._wandb.log(row)
+        self._latest |= stored
+        self._write_progress("running", seconds_left)
         shown = [form.format(row[name]) for name, form in _SHOWN.items() if name in row]
+        shown += [f"{name.split('/')[1]} {row[name]:.1%}" for name in row if name.endswith("/top_1")]
         left = [] if seconds_left is None else [f"{timedelta(seconds=round(seconds_left))} left"]
         print(" | ".join([f"iter {row['iter']}/{self._n_steps}", *shown, *left]), flush=True)
 
-    def close(self, failed: bool) -> None:
+    def close(self, status: str) -> None:
         if self._wandb:
-            self._wandb.finish(exit_code=int(failed))
+            self._wandb.finish(exit_code=int(status == "failed"))
+        if self._events:
+            self._events.close()
+        self._write_progress(status)
+
+    def _rows(self) -> list[_Row]:
+        return funcy.lmap(json.loads, read_whole_lines(self._record))
+
+    def _write_csv(self, rows: list[_Row]) -> None:
+        self._columns = funcy.ldistinct(funcy.cat([["iter"], *rows]))
+        with atomic(self._folder / "metrics.csv") as draft, draft.open("w", encoding="utf-8", newline="") as file:
+            table = csv.DictWriter(file, self._columns)
+            table.writeheader()
+            table.writerows(rows)
+
+    def _add_events(self, row: _Row) -> None:
+        for name, value in row.items():
+            if name != "iter" and value is not None:
+                self._events.add_scalar(name, value, row["iter"])
+
+    def _write_progress(self, status: str, seconds_left: float | None = None) -> None:
+        state = {"status": status, "iter": self._latest.get("iter"), "n_steps": self._n_steps}
+        clock = {"seconds_left": seconds_left, "updated_at": time.time()}
+        write_json(self._folder / "progress.json", {"format": 1, **state, **clock, "metrics": self._latest})

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 from torch import Tensor
 
@@ -13,16 +14,19 @@ from utils.train.ranks import Ranks
 
 class Sums:
     def __init__(self) -> None:
-        self._means: dict[str, list[Mean]] = {}
+        self._means: dict[str, list[Any]] = {}
 
     def add(self, means: Mapping[str, Mean]) -> None:
         """Tensors stay on their device until `reduce`, so this doesn't wait for it."""
         for name, mean in means.items():
-            self._means.setdefault(name, []).append(Mean(*(x.detach() if isinstance(x, Tensor) else x for x in mean)))
+            parts = [x.detach() if isinstance(x, Tensor) else x for x in mean]
+            self._means[name] = (
+                [a + b for a, b in zip(self._means[name], parts, strict=True)] if name in self._means else parts
+            )
 
     def reduce(self, ranks: Ranks) -> dict[str, tuple[float, float]]:
         """Each name's total and weight over all ranks, which must have added the same names."""
-        flat = ranks.sum([sum(map(float, part)) for means in self._means.values() for part in zip(*means, strict=True)])
+        flat = ranks.sum([float(part) for mean in self._means.values() for part in mean])
         return dict(zip(self._means, zip(flat[::2], flat[1::2], strict=True), strict=True))
 
 
@@ -53,6 +57,7 @@ class Speed:
         return {
             "tokens_per_second": rate,
             "tokens_per_second_per_node": rate / ranks.n_nodes,
+            "flops_per_second": flops / (seconds / ranks.size),
             "data_wait_share": waiting / seconds,
             **({"mfu": flops / seconds / self._peak_flops} if self._peak_flops else {}),
             **{name: max(figures[name] for figures in memory) for name in memory[0]},

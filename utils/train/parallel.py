@@ -1,7 +1,7 @@
 """Put a model on its ranks: plain, DDP or FSDP, with recomputation, compilation and mixed precision."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from utils.errors import UserError
+from utils.train.interfaces import WeightOf
 from utils.train.ranks import Ranks
 
 
@@ -53,7 +54,7 @@ class ParallelModel:
         self,
         model: nn.Module,
         blocks: list[nn.Module],
-        weight_of: Callable[[str, torch.Size], Tensor],
+        weight_of: WeightOf,
         ranks: Ranks,
         dtype: torch.dtype,
         n_shards: int,
@@ -77,12 +78,7 @@ class ParallelModel:
             fully_shard(model, mesh=mesh)
         model.to_empty(device=ranks.device)
         self.parameters = dict(model.named_parameters())  # under FSDP, the shards
-        with torch.no_grad():
-            for name, parameter in self.parameters.items():
-                value = weight_of(name, parameter.shape)
-                if isinstance(parameter, DTensor):
-                    value = distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
-                local_part(parameter).copy_(local_part(value))
+        self.load(weight_of)
         self._wrapped = model
         if ranks.size > 1 and n_shards == 1:
             self._wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True, init_sync=False)
@@ -91,16 +87,28 @@ class ParallelModel:
         with torch.autocast(self._ranks.device.type, self._dtype) if self._dtype != torch.float32 else nullcontext():
             return self._wrapped(*arguments, **options)
 
+    @torch.no_grad()
+    def load(self, weight_of: WeightOf) -> None:
+        for name, parameter in self.parameters.items():
+            value = weight_of(name, parameter.shape)
+            if isinstance(parameter, DTensor):
+                value = distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
+            local_part(parameter).copy_(local_part(value))
+
     def gradient_sync(self, enabled: bool) -> AbstractContextManager[Any]:
         """Only DDP defers the sync. FSDP would have to keep whole gradients on every rank."""
         if isinstance(self._wrapped, DistributedDataParallel) and not enabled:
             return self._wrapped.no_sync()
         return nullcontext()
 
-    def release(self) -> None:
-        """After passes with no backward, FSDP's root still holds whole weights, which would go stale."""
-        if hasattr(self.module, "reshard"):
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        self.module.eval()
+        with torch.no_grad():
+            yield
+        if hasattr(self.module, "reshard"):  # with no backward pass, FSDP's root keeps whole weights, which go stale
             self.module.reshard()  # type: ignore[operator]
+        self.module.train()
 
     def weights_on_main(self) -> dict[str, Tensor]:
         """Every rank must call this together. The others get nothing."""

@@ -1,5 +1,6 @@
-"""All that a checkpoint holds besides tensors, and the rules for loss spikes and float16's loss scale."""
+"""All that a checkpoint holds besides tensors, and the rules for early stopping, spikes and the loss scale."""
 
+import math
 from dataclasses import dataclass, field
 
 _SPIKE_GRACE_STEPS = 300  # after the warm-up
@@ -13,8 +14,11 @@ class Progress:
 
     iter: int = 0  # steps made
     n_tokens: int = 0
+    n_cropped_tokens: int = 0
     best_loss: float | None = None
     best_iter: int | None = None
+    gain_loss: float | None = None  # the last full validation loss that early stopping took for a gain
+    gain_epoch: int = 0
     # Losses are sums, so this starts far below GradScaler's value, and is folded into the step's one division.
     loss_scale: float = 256.0
     n_finite_in_a_row: int = 0
@@ -42,6 +46,12 @@ class Progress:
             self.loss_scale /= 2
         elif self.n_finite_in_a_row % _STEPS_TO_DOUBLE_SCALE == 0:
             self.loss_scale = min(2 * self.loss_scale, 65_536.0)
+
+    def has_stalled(self, loss: float, epoch: int, patience: int, min_delta: float) -> bool:
+        """A resumed run may judge an epoch again, which changes nothing."""
+        if loss < (math.inf if self.gain_loss is None else self.gain_loss - min_delta):
+            self.gain_loss, self.gain_epoch = loss, epoch
+        return epoch - self.gain_epoch >= patience
 
     def is_spike(self, loss: float, factor: float, warmup_iters: int) -> bool:
         """Add a step's loss to the moving averages, and say whether the fast one has jumped."""

@@ -4,36 +4,35 @@ import gc
 import json
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import funcy
 import numpy as np
 import torch
 
 from configurator import Config
-from utils.data.order import shuffled
 from utils.errors import UserError
 from utils.files import atomic, sole_writer
 from utils.train import hardware
 from utils.train.checkpoints import Checkpoints
 from utils.train.feeder import Feeder
-from utils.train.folder import RunFolder, Standing
-from utils.train.interfaces import Mean, Task
+from utils.train.folder import FINISHED, RunFolder, Standing
+from utils.train.interfaces import Task
 from utils.train.logger import Logger
-from utils.train.meters import Speed, Sums, divide
+from utils.train.meters import Speed
 from utils.train.optimizer import Optimizer
 from utils.train.parallel import ParallelModel
 from utils.train.plan import Plan, make_plan
 from utils.train.progress import Progress
 from utils.train.ranks import Ranks
+from utils.train.schedule import Schedule
 from utils.train.signals import STOP_SIGNALS, Interrupted, catch_stop_signals
 from utils.train.step import Step
+from utils.train.validation import Measure, Validation
 
-Measure = Callable[[Any], Mapping[str, Mean]]  # a validation batch -> metrics, among them "loss"
 _GC_INTERVAL = 100  # a collection on one rank stalls all, so all collect at the same step
 _MAX_SKIPPED_IN_A_ROW = 25
 _IF_NOT_FINITE = "Lower learning_rate, or use --dtype=bfloat16 or float32."
@@ -59,7 +58,7 @@ def start_run(config: Config, ranks: Ranks, task: Task) -> Iterator["Run"]:
             )
         )
         if standing.is_complete and not config.eval_only:
-            ranks.say(f"The run in {folder.path} is complete. Raise max_iters to extend it.")
+            ranks.say(f"The run in {folder.path} is complete. Unless it stopped early, a larger max_iters extends it.")
             raise SystemExit(0)
         if config.eval_only and not standing.resumes and not task.preloaded_from:
             raise UserError(f"eval_only finds no run in {folder.path}. Check out_dir, or give --preload_checkpoint.")
@@ -81,11 +80,12 @@ class Run:
     ) -> None:
         self._config, self._ranks, self._task, self._plan = config, ranks, task, plan
         self._folder, self._standing, self._signals = folder, standing, signals
-        self._schedule = replace(plan.schedule, decay_iters=standing.decay_iters)
+        self._schedule = Schedule.of(config, standing.decay_iters)
         self._checkpoints = Checkpoints(folder.path / "checkpoints", ranks)
-        self._logger = Logger(folder.path / "metrics.jsonl", plan.n_steps)
+        self._logger = Logger(folder.path, plan.n_steps, config.csv_log, config.tensorboard_log)
         self._progress, self._last_evaluation = Progress(), dict[str, float]()
         self._has_begun, self._saved_at, self._cleanup = False, time.monotonic(), ExitStack()
+        self._epochs, self._has_stalled = 0.0, False
         self.dtype = plan.dtype
         self.is_new = not standing.resumes
         self.model = ParallelModel(
@@ -110,50 +110,37 @@ class Run:
 
     def steps(self, measure: Measure) -> Iterator[Step]:
         """Yield the steps that are left. The caller runs each one's micro-batches, then calls its `update`."""
-        config, ranks, n_steps = self._config, self._ranks, self._plan.n_steps
+        config, ranks, plan = self._config, self._ranks, self._plan
+        subset_size = config.eval_iters and config.eval_iters * plan.per_step
+        self._validation = Validation(self._task, self.model, measure, ranks, plan.val_deal, subset_size)
         self._restore()
         if config.eval_only:
-            self._evaluate_only(measure)
+            self._evaluate_only()
             return
         self._begin()
         if config.spike_factor and self.is_new:
             self._save()  # something to roll back to
         speed = Speed(ranks, hardware.peak_flops(hardware.device_name(ranks.device), self.dtype))
         n_micro_steps = config.gradient_accumulation_steps
-        hands = self._plan.hands(
-            self._task.train, self._progress.data_step, n_micro_steps
-        )  # a rollback keeps its place
+        hands = plan.hands(self._task.train, self._progress.data_step, n_micro_steps)  # a rollback keeps its place
         feeder = self._cleanup.enter_context(closing(Feeder(self._task, hands, n_micro_steps, ranks.device)))
         started, n_made = time.monotonic(), 0
-        while (now := self._progress.iter) < n_steps:
-            row = self._evaluate(measure) if config.eval_interval and now % config.eval_interval == 0 else {}
-            is_logged = bool(row) or now % config.log_interval == 0 or now == n_steps - 1
+        while True:
+            now, row = self._progress.iter, self._evaluate()
+            if now >= plan.n_steps or self._has_stalled:
+                break
+            is_logged = bool(row) or now % config.log_interval == 0 or now == plan.n_steps - 1
             step_started = time.perf_counter()
             step = self._next_step(feeder, speed, is_logged)
             yield step
             speed.seconds += time.perf_counter() - step_started
             n_made += 1
             if is_logged:
-                epoch = self._progress.data_step / self._plan.order.steps_per_epoch
-                row = {"iter": now, "epoch": epoch, **step.metrics, **row, **speed.report()}
+                row = {"iter": now, "epoch": self._epochs, **step.metrics, **row, **speed.report()}
                 if ranks.is_main:
-                    self._logger.log(row, (time.monotonic() - started) / n_made * (n_steps - now - 1))
+                    self._logger.log(row, (time.monotonic() - started) / n_made * (plan.n_steps - now - 1))
             self._after(step)
-        row = self._evaluate(measure)
-        if row and ranks.is_main:
-            self._logger.log({"iter": now, **row})
-        self._save()
-        self._write_model("model")
-        if 0 < now == self._progress.n_skipped:
-            raise UserError(f"No step was finite, so the model is as it started. {_IF_NOT_FINITE}")
-
-    @contextmanager
-    def inference(self) -> Iterator[None]:
-        self.model.module.eval()
-        with torch.no_grad():
-            yield
-        self.model.release()
-        self.model.module.train()
+        self._finish(row)
 
     def stop_if_asked(self) -> None:
         """For long work before the first step. Every rank must call this together."""
@@ -176,7 +163,7 @@ class Run:
             self._end("failed", str(error))
             raise
         else:
-            self._end("complete")
+            self._end("early_stopped" if self._has_stalled else "complete")
         finally:
             self._cleanup.close()
             gc.enable()
@@ -184,7 +171,7 @@ class Run:
 
     def _rehearse(self) -> None:
         """Show a lack of memory now. DDP also regroups gradients after a first pass: this keeps resuming exact."""
-        batch = self._task.train.largest_batch(self._task.examples_per_batch if self._config.memory_check else 0)
+        batch = self._task.largest_batch() if self._config.memory_check else self._task.train.batch([])
         self.model(batch.to(self._ranks.device)).sum().backward()
         self._optimizer.zero_grad()
 
@@ -208,7 +195,9 @@ class Run:
                 name, place = config.wandb_run_name or folder.path.name, Path(config.wandb_dir or folder.path)
                 self._logger.start_wandb(config.wandb_project, name, place, self._standing.run_id, settled)
             environment = hardware.environment(ranks.device, ranks.size, ranks.n_nodes)
-            folder.begin(self._standing, settled, self._plan.identity, self._plan.n_steps, environment)
+            folder.begin(
+                self._standing, settled, self._plan.identity, self._plan.n_steps, self._task.started_from, environment
+            )
             self._logger.rewind(self._progress.iter)
 
         ranks.on_main(begin)
@@ -237,14 +226,16 @@ class Run:
         """Count the step; then roll back, save or stop, as all ranks agree."""
         config, progress = self._config, self._progress
         progress.iter += 1
+        self._epochs = self._plan.order.epochs_at(progress.data_step)
         progress.n_tokens += step.n_targets
+        progress.n_cropped_tokens += step.n_cropped
         progress.count_step(step.is_finite)
         if not step.is_finite:
             self._ranks.say(f"warning: step {step.iter} isn't finite, and was not applied")
         if progress.n_skipped_in_a_row >= _MAX_SKIPPED_IN_A_ROW:
             raise UserError(f"{progress.n_skipped_in_a_row} steps in a row weren't finite. {_IF_NOT_FINITE}")
         is_watched = config.spike_factor and step.objective is not None
-        if is_watched and progress.is_spike(step.objective or 0.0, config.spike_factor, config.warmup_iters):
+        if is_watched and progress.is_spike(step.objective or 0.0, config.spike_factor, self._schedule.warmup_iters):
             self._roll_back()
             return
         if progress.iter % _GC_INTERVAL == 0:
@@ -293,26 +284,47 @@ class Run:
             "data in between, and halved the learning rate."
         )
 
-    def _measure(self, measure: Measure) -> dict[str, float]:
-        """The same rows every time and on any layout, each counted once."""
-        limit = self._config.eval_iters * self._plan.per_step if self._config.eval_iters else math.inf
-        with self.inference():
-            for prefix, val in funcy.select_values(len, self._task.val).items():
-                sums, subset = Sums(), shuffled(np.arange(min(len(val), limit)), len(val), seed=0, epoch=0)
-                for examples in self._plan.val_deal.hand(subset, val.sizes(subset, 0)):
-                    sums.add(measure(val.batch(examples).to(self._ranks.device)))
-                self._last_evaluation |= divide(sums.reduce(self._ranks), prefix)
-        return dict(self._last_evaluation)
-
-    def _evaluate(self, measure: Measure) -> dict[str, float]:
-        row, progress = self._measure(measure), self._progress
-        if row and row["val/loss"] < (math.inf if progress.best_loss is None else progress.best_loss):
-            progress.best_loss, progress.best_iter = row["val/loss"], progress.iter
+    def _evaluate(self) -> dict[str, float]:
+        """Whatever is due before the coming step, or at the end."""
+        config, progress = self._config, self._progress
+        self._epochs = self._plan.order.epochs_at(progress.data_step)
+        is_end, ends_epoch = progress.iter >= self._plan.n_steps, self._epochs > 0 and self._epochs.is_integer()
+        is_full = self._plan.validates_fully and (is_end or ends_epoch)
+        if not (is_end or is_full or (config.eval_interval and progress.iter % config.eval_interval == 0)):
+            return {}
+        row = self._validation.subset()
+        row |= self._validation.full(row) if is_full else {}
+        self._last_evaluation = dict(row)
+        loss = row.get("full_val/loss" if config.early_stopping_patience else "val/loss", math.nan)
+        if loss < (math.inf if progress.best_loss is None else progress.best_loss):
+            progress.best_loss, progress.best_iter = loss, progress.iter
             self._write_model("best")
+        if config.early_stopping_patience and ends_epoch and not is_end:
+            rule = (config.early_stopping_patience, config.early_stopping_min_delta)
+            self._has_stalled = progress.has_stalled(loss, int(self._epochs), *rule)
         return row
 
-    def _evaluate_only(self, measure: Measure) -> None:
-        row = {"iter": self._progress.iter, **self._measure(measure)}
+    def _finish(self, row: dict[str, float]) -> None:
+        progress = self._progress
+        if row and self._ranks.is_main:
+            self._logger.log({"iter": progress.iter, **row})
+        if self._has_stalled:
+            self._ranks.say(f"Stopping early: no gain since epoch {progress.gain_epoch}. best/ has the best model.")
+        self._save()
+        self._write_model("model")
+        if 0 < progress.iter == progress.n_skipped:
+            raise UserError(f"No step was finite, so the model is as it started. {_IF_NOT_FINITE}")
+        if self._plan.validates_fully and progress.best_iter is not None and (self._folder.path / "best").exists():
+            if progress.best_iter != progress.iter:
+                self.model.load(self._task.read_model(self._folder.path / "best"))
+                row = self._validation.full({})
+            self._last_evaluation |= {f"best/{name}": row[name] for name in row if not name.startswith("val/")}
+
+    def _evaluate_only(self) -> None:
+        self._last_evaluation = self._validation.subset()
+        if self._config.full_validation or self._task.benchmarks:
+            self._last_evaluation |= self._validation.full(self._last_evaluation)
+        row = {"iter": self._progress.iter, **self._last_evaluation}
         self._ranks.say(json.dumps(row))
         if self.is_new:  # a trained run's folder is left as it is
             self._begin()
@@ -338,18 +350,21 @@ class Run:
             "iter": progress.iter,
             "n_params": self._plan.n_params,
             "n_tokens": progress.n_tokens,
+            "n_cropped_tokens": progress.n_cropped_tokens,
+            "epochs": self._epochs,
+            "started_from": self._task.started_from,
             "best_val_loss": progress.best_loss,
             "best_iter": progress.best_iter,
             "n_skipped_steps": progress.n_skipped,
             "rollbacks": progress.rollbacks,
             **{name: value if math.isfinite(value) else None for name, value in self._last_evaluation.items()},
         }
-        self._logger.close(failed=status == "failed")
         try:
             self._folder.write_summary(summary)
+            self._logger.close(status)
         except OSError as second_error:
             if status != "failed":
                 raise
-            print(f"warning: summary.json wasn't written: {second_error}")  # the first error is the one to show
-        if status == "complete" and not self._config.eval_only:
+            print(f"warning: the run's end wasn't recorded: {second_error}")  # the first error is the one to show
+        if status in FINISHED and not self._config.eval_only:
             print(f"done: the model is in {self._folder.path / 'model'}", flush=True)

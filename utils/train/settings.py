@@ -5,7 +5,7 @@
 
 from typing import Literal
 
-from configurator import Count, Positive, Template, Whole
+from configurator import Count, NonNegative, Positive, Share, Template, Whole
 
 # run
 resume: Literal["auto"] | bool = "auto"  # auto goes on from the newest checkpoint; True needs one; False forbids one
@@ -14,6 +14,12 @@ dry_run: bool = False  # print the plan and a memory estimate, and train nothing
 eval_only: bool = False  # evaluate the run in out_dir, or else the preloaded model, and train nothing
 preload_optimizer: bool = False  # also take the optimizer's state from the run in preload_checkpoint
 preload_strict: bool = True  # False loads the weights that fit, and lists the others
+# schedule
+lr_schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"  # wsd is stable, then decays linearly
+warmup_ratio: Share | None = None  # the warm-up as a share of the run, in place of warmup_iters
+stable_iters: Whole | None = None  # wsd's steps at the peak; None: 80% of those after the warm-up
+early_stopping_patience: Count | None = None  # stop after so many epochs with no better full validation loss
+early_stopping_min_delta: NonNegative = 0.0  # the least fall in that loss that counts as better
 # hardware
 device: str = "auto"  # auto takes CUDA, then MPS, then the CPU
 dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # of matrix products; weights stay float32
@@ -40,8 +46,11 @@ max_rollbacks: Whole = 3  # one more spike stops the run
 # evaluation and logging
 eval_interval: Whole = 250  # steps between evaluations; 0: only at the end
 eval_iters: Count | None = 20  # global batches in the fixed validation subset; None: the whole split
+full_validation: bool | None = None  # on the whole split, after each epoch and at the end; None: if an epoch passes
 log_interval: Count = 10  # steps between lines of metrics
 report: bool = True  # at the end, write report.html, with samples and warnings
+csv_log: bool = False  # also write metrics.csv
+tensorboard_log: bool = False  # also write events to tensorboard/ in out_dir
 wandb_log: bool = False  # also log to Weights & Biases; WANDB_MODE=offline needs no account
 wandb_project: str = "nanopref"  # the project there
 wandb_run_name: Template | None = None  # None: the name of out_dir

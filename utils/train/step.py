@@ -34,6 +34,7 @@ class Step:
     objective: float | None = None  # None if the step had no weight
     is_finite: bool = True
     n_targets: int = 0
+    n_cropped: int = 0
 
     def micro_batches(self) -> Iterator[Any]:
         for i in range(1, self._feeder.per_step + 1):
@@ -41,7 +42,7 @@ class Step:
                 batch, flops = self._feeder.take()
             self._speed.n_positions += batch.n_positions if batch.n_targets else 0
             self._speed.flops += flops
-            self._sums.add({"_targets": Mean(batch.n_targets, 1)})
+            self._sums.add({"_counts": Mean(batch.n_targets, batch.n_cropped)})
             with self._model.gradient_sync(enabled=i == self._feeder.per_step):
                 yield batch
 
@@ -61,9 +62,9 @@ class Step:
 
         # All of the step's work is queued, so the device can now be asked for results.
         sums = self._sums.reduce(self._ranks)
-        n_targets, _ = sums.pop("_targets")
+        n_targets, n_cropped = sums.pop("_counts")
         self.metrics = divide(sums, "train") | {"lr": self.learning_rate, "grad_norm": float(norm) if weight else 0.0}
         self.metrics |= {f"grad_norm/{name}": float(value) for name, value in by_layer.items() if weight}
         self.is_finite = math.isfinite(total) and math.isfinite(self.metrics["grad_norm"])
         if weight and self.is_finite:
-            self.objective, self.n_targets = float(total / weight), int(n_targets)
+            self.objective, self.n_targets, self.n_cropped = float(total / weight), int(n_targets), int(n_cropped)

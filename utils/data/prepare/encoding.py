@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import funcy
@@ -13,9 +14,10 @@ import numpy as np
 import torch
 
 from utils.audio.codec import Codec
-from utils.audio.recordings import Clip, cut_into_windows, read_codes, read_recording
+from utils.audio.recordings import Clip, cut_into_windows
 from utils.data.chat import pieces_of
 from utils.data.coding import Coding
+from utils.data.contexts import codes_of
 from utils.data.layout import Streams
 from utils.data.prepare.records import BadRow, Document, Record, Sampled
 from utils.data.prepare.text_file import pieces_of_document
@@ -38,6 +40,8 @@ class Encoded(NamedTuple):
     meta: dict[str, Any] | None  # None: the row goes on in the next one
     prompt: Any = ()
     spans: Any = None  # None: all but a BOS is scored
+    recording: Path | None = None
+    cover_of: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -94,9 +98,7 @@ class Encoder:
         if isinstance(side, Sampled):
             return self._sampled(part.record, side)
         if isinstance(side, Clip):
-            assert isinstance(prompt, str)
-            meta = meta | {"text": prompt, "file_name": side.path.name}
-            return Encoded(self._codes(side), meta, tokenizer.encode_start(prompt))
+            return self._recording(part.record, side)
         context, *pieces = [prompt, side] if isinstance(prompt, str) else pieces_of(tokenizer, prompt, side)
         assert isinstance(context, str)
         ids, bounds = tokenizer.encode_start(context), []
@@ -113,7 +115,8 @@ class Encoder:
         try:
             ids = np.array([*(side.prompt_ids or ()), *side.ids], np.int64).reshape(-1, len(sizes))
             start = len(side.prompt_ids or ()) + side.n_context
-            is_sound = 0 <= start < len(ids) and ((ids >= 0) & (ids < sizes)).all()
+            is_mark = (np.arange(len(ids)) < side.n_context)[:, None]  # or may be: a context has ends and filler
+            is_sound = 0 <= start < len(ids) and ((ids >= 0) & (ids < 2 * is_mark + sizes)).all()
         except (ValueError, TypeError):
             is_sound = False
         if not is_sound:
@@ -125,20 +128,16 @@ class Encoder:
             ids, record.meta | {"text": prompt}, self.tokenizer.encode_start(prompt), np.array([[start, len(ids)]])
         )
 
-    def _codes(self, clip: Clip) -> np.ndarray:
-        if not clip.is_codes:
-            assert self.codec
-            return self.codec.encode(read_recording(clip, self.codec.sample_rate))
-        codes, sizes = np.array(read_codes(clip)), list(self.streams.audio_streams.values())
-        if codes.shape[1] != len(sizes):
-            raise UserError(
-                f"{clip.path} is shaped {codes.shape}, not (frames, {len(sizes)}). Transpose it, or check the streams."
-            )
-        if codes.min() < 0 or (codes >= sizes).any():
-            raise UserError(
-                f"{clip.path} has codes from {codes.min()} to {codes.max()}, for codebooks of {sizes}. Check the sizes."
-            )
-        return codes
+    def _recording(self, record: Record, clip: Clip) -> Encoded:
+        assert isinstance(record.prompt, str)
+        sizes = list(self.streams.audio_streams.values())
+        frames, n_context = codes_of(clip, self.codec, sizes), 0
+        if record.context:
+            context = record.context.encode(self.codec, sizes).context
+            frames, n_context = np.vstack([context, frames]), len(context)
+        meta = record.meta | {"text": record.prompt, "file_name": clip.path.name}
+        prompt, spans = self.tokenizer.encode_start(record.prompt), np.array([[n_context, len(frames)]])
+        return Encoded(frames, meta, prompt, spans, clip.path, record.cover_of)
 
 
 def _tasks(parts: Iterable[_Part]) -> Iterator[list[_Part]]:

@@ -62,7 +62,7 @@ def length_bias(lengths: np.ndarray) -> list[str]:
 def _cuts(data: Data, split: Split, layout: Layout) -> str:
     if data.kind == "corpus":
         return f"{-(-len(split.frames) // layout.block_size):,} windows, and nothing is cut"
-    return f"{Rows(split, layout, 0, None, None).share_cut():.1%} of rows are cut"
+    return f"{Rows(split, layout, 0, None).share_cut():.1%} of rows are cut"
 
 
 def _hash(split: Split, first: int, n_rows: int) -> int:

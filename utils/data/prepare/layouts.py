@@ -9,6 +9,7 @@ from typing import Any
 
 from utils.audio.recordings import AUDIO_SUFFIXES, Clip
 from utils.data.chat import Conversation
+from utils.data.contexts import Context
 from utils.data.prepare.records import Document, Record, Sampled, Side
 from utils.data.prepare.tables import Fields, field_name
 from utils.data.tokenizer import compose_accents
@@ -21,6 +22,7 @@ _CANDIDATES = ("responses", "completions", "candidates")
 KNOWN_FIELDS = (
     *("prompt", "chosen", "rejected", "chosen_audio", "rejected_audio", "file_name", "text", "system", "input"),
     *("history", "label", "score", "scores", "split", "dataset", *_CONVERSATIONS, *_QUESTIONS, *_REPLIES, *_CANDIDATES),
+    *("cover_of", *Context._fields),
 )
 _MAX_TEXT = 1_000_000  # characters in a prompt, a reply or a turn
 _TURN_MARKER = re.compile(r"(?:^|\n\n)(?:Human|Assistant):")
@@ -52,8 +54,19 @@ def records_of(origin: str, fields: Fields, folder: Path, renames: dict[str, str
     split = str(fields.pop("split", None) or "").strip().lower()
     if split and split not in _SPLITS:
         raise UserError(f"unknown split '{split}'. Use one of {', '.join(_SPLITS)}.")
+    context, original = take_context(fields, folder), _path(fields.get("cover_of"), folder)
     parts = _sampled_parts(fields) or _audio_parts(fields, folder) or _text_parts(fields)
-    return [Record(origin, prompt, sides, fields, _SPLITS.get(split), score) for prompt, sides, score in parts]
+    sides = parts[0][1]
+    if (context or original) and not isinstance(sides[0], Clip):
+        raise UserError("only recordings can have an audio context, or be covers. Remove that field.")
+    if original and len(sides) == 2:
+        raise UserError("cover_of links single recordings. Give a pair its original as original_audio.")
+    links = (context, original)
+    return [Record(origin, prompt, sides, fields, _SPLITS.get(split), score, *links) for prompt, sides, score in parts]
+
+
+def take_context(fields: Fields, folder: Path) -> Context | None:
+    return Context.of({name: fields.pop(name, None) for name in Context._fields}, folder)
 
 
 def prompt_of(fields: Fields) -> str | Conversation:
@@ -125,9 +138,9 @@ def _audio_parts(fields: Fields, folder: Path) -> _Parts:
         names = [name for name in fields if name not in KNOWN_FIELDS and is_recording(fields[name])][:1]
         if not names or fields.keys() & {"chosen", *_REPLIES, *_CONVERSATIONS, *_CANDIDATES}:
             return []
-    clips = tuple(Clip(folder / str(_take(fields, name)).strip().replace("\\", "/")) for name in names)
+    clips = tuple(Clip(_path(_take(fields, name), folder) or folder) for name in names)
     name = _first_of(fields, ("prompt", "text", "transcription", "transcript", "sentence", "caption"))
-    if not name and fields.keys() - {"dataset", "speaker", "artist"}:
+    if not name and fields.keys() - {"dataset", "speaker", "artist", "cover_of"}:
         raise UserError(
             f"it has no 'text' field. Name the prompt's with --columns=text=NAME, from {', '.join(fields)}."
         )
@@ -243,6 +256,11 @@ def _number(value: Any) -> float:
     except (TypeError, ValueError):
         pass
     raise UserError(f"the score {value!r:.40} is not a number. Write it like 0.5, with a point.")
+
+
+def _path(value: Any, folder: Path) -> Path | None:
+    name = "" if value is None else str(value).strip().replace("\\", "/")
+    return folder / name if name else None
 
 
 def _first_of(fields: Fields, names: tuple[str, ...]) -> str:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from utils.audio.recordings import Clip
 from utils.data.chat import Conversation
+from utils.data.contexts import Context
 
 
 class Document(NamedTuple):
@@ -35,6 +36,8 @@ class Record:
     meta: dict[str, Any] = field(default_factory=dict)  # further columns
     split: str | None = None  # as the row states it
     score: float | None = None  # of a candidate that is yet to be paired
+    context: Context | None = None  # of recordings
+    cover_of: Path | None = None
 
     @property
     def kind(self) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from utils.data.links import NONE, families
 from utils.data.order import mix
 from utils.errors import UserError
 
@@ -11,7 +12,12 @@ MIN_GROUPS = 100  # with fewer prompts, holding out whole ones would hold out wh
 
 
 def hold_out(
-    topics: np.ndarray, datasets: np.ndarray, val_fraction: float, seed: int, group_by: str | None
+    topics: np.ndarray,
+    datasets: np.ndarray,
+    originals: np.ndarray,
+    val_fraction: float,
+    seed: int,
+    group_by: str | None,
 ) -> tuple[np.ndarray, list[str]]:
     """Which rows go to validation, and how they were chosen. Each data set gives its share."""
     held = np.zeros(len(topics), bool)
@@ -21,6 +27,8 @@ def hold_out(
     if not group_by and len(np.unique(topics)) < MIN_GROUPS:
         groups = np.arange(len(topics), dtype=np.uint64)
         how = f"split row by row, since there are fewer than {MIN_GROUPS} distinct prompts"
+    if (originals != NONE).any():
+        groups, how = families(originals, groups).astype(np.uint64), f"{how}; a cover stays with its original"
     for dataset in np.unique(datasets):
         rows = np.flatnonzero(datasets == dataset)
         distinct, sizes = np.unique(groups[rows], return_counts=True)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import pickle
 import tempfile
 from array import array
@@ -14,6 +15,7 @@ import funcy
 import numpy as np
 
 from utils.audio.recordings import Clip, cut_into_windows
+from utils.data.links import NONE
 from utils.data.prepare.records import BadRow, Document, Record
 from utils.data.prepare.report import Report
 from utils.data.prepare.splitting import MIN_GROUPS, hold_out, pair_by_score
@@ -32,6 +34,8 @@ class Survey:
         self._spool: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
         self._offsets, self._splits, self._topics, self._sets = array("q"), array("b"), array("Q"), array("i")
         self._text_files: list[int] = []  # their places among the records
+        self._files = array("Q")  # a hash of each record's recording
+        self.covers: list[int] = []  # their places among the records
         self.first: Record | None = None
         self.datasets: dict[str, int] = {}  # name -> number
         self.sample_rates: Counter[int] = Counter()  # 0 stands for codes
@@ -71,7 +75,9 @@ class Survey:
         if len(self._text_files) < MIN_GROUPS and not self._group_by:
             unstated[self._text_files] = False  # too few to hold out whole: `records` holds out the end of each
         topics, sets = np.array(self._topics)[unstated], np.array(self._sets)[unstated]
-        held, how = hold_out(topics, sets, val_fraction, seed, self._group_by)
+        originals = self._originals()[unstated]
+        originals = np.where(originals == NONE, NONE, (np.cumsum(unstated) - 1)[originals])  # places among those rows
+        held, how = hold_out(topics, sets, originals, val_fraction, seed, self._group_by)
         self._report.notes += how
         had_unstated = _UNSTATED in self._splits
         np.frombuffer(self._splits, np.int8)[unstated] = np.where(held, _VAL, _TRAIN)
@@ -100,6 +106,26 @@ class Survey:
 
     def close(self) -> None:
         self._spool.close()
+
+    def _originals(self) -> np.ndarray:
+        """For each record, the place of the one that it is a cover of."""
+        originals = np.full(len(self._offsets), NONE)
+        places = (
+            {key: place for place, key in enumerate(zip(self._files, self._sets, strict=True))} if self.covers else {}
+        )
+        for place in self.covers:
+            cover = self._load(self._offsets[place])
+            originals[place] = original = places.get(
+                (_hash(os.path.abspath(cover.cover_of or "")), self._sets[place]), place
+            )
+            if original == place:
+                raise UserError(
+                    f"{cover.origin}: cover_of is {cover.meta['cover_of']!r:.80}, which no other row of its data set "
+                    "has as its file_name. Correct it, or list the original."
+                )
+            if self._splits[original] != self._splits[place]:
+                raise UserError(f"{cover.origin}: this cover and its original state different splits. Give them one.")
+        return originals
 
     def _require_like_the_first(self, record: Record, has_splits: bool) -> None:
         """Never skipped, since the first row may be the odd one."""
@@ -135,6 +161,9 @@ class Survey:
         self.n_characters += side.stop if isinstance(side, Document) and is_text_file else self._spool.tell() - offset
         topic = str(record.meta[self._group_by]).strip() if self._group_by in record.meta else record.topic
         self._topics.append(_hash(topic or f"\0{len(self._offsets)}"))
+        self._files.append(_hash(os.path.abspath(side.path)) if isinstance(side, Clip) else 0)
+        if record.cover_of:
+            self.covers.append(len(self._offsets))
         self._offsets.append(offset)
         self._splits.append(_CODES[record.split])
         self._sets.append(self.datasets.setdefault(record.meta["dataset"], len(self.datasets)))

@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import os
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -85,10 +87,14 @@ def write_data_folder(path: Path, survey: Survey, encoder: Encoder, report: Repo
         Coding(encoder.tokenizer, encoder.codec).save(draft)
         for split, suffix in SUFFIXES.items():
             with SplitWriter(draft, split, manifest["dtype"], prompt_dtype) as writer:
-                _write_split(writer, split, survey, encoder, report)
+                covers = _write_split(writer, split, survey, encoder, report)
             index = np.fromfile(draft / file_names(split)["index"], INDEX)
             rows_of = {name: np.flatnonzero(index["dataset"] == i).tolist() for name, i in survey.datasets.items()}
-            info = {name: {"task": "default", "idx_list": rows} for name, rows in rows_of.items()}
+            info: dict[str, Any] = {name: {"task": "default", "idx_list": rows} for name, rows in rows_of.items()}
+            for original, rows in covers.items():
+                name = list(survey.datasets)[index["dataset"][original]]
+                manifest["datasets"][name] = info[name]["task"] = "covers"
+                info[name].setdefault("idx_map", {})[original] = rows
             (draft / f"info_{suffix}.json").write_text(json.dumps(info))
             manifest["rows"][split] = len(index)
             lengths.append(index["length"])
@@ -100,12 +106,17 @@ def write_data_folder(path: Path, survey: Survey, encoder: Encoder, report: Repo
             raise UserError(f"No row is left to train on: {'; '.join(report.lines())}")
         _write_round_trips(draft, survey, encoder, report)
         report.save_bad_rows(draft)
-    if columns := sorted(survey.first.meta.keys() - {"dataset"}):
+    if columns := sorted(survey.first.meta.keys() - {"dataset", "cover_of"}):
         report.notes.append(f"in metas_*.jsonl, and not in the tokens: {', '.join(columns)}")
     return lines + report.lines() + (length_bias(np.concatenate(lengths)) if kind == "pairs" else [])
 
 
-def _write_split(writer: SplitWriter, split: str, survey: Survey, encoder: Encoder, report: Report) -> None:
+def _write_split(
+    writer: SplitWriter, split: str, survey: Survey, encoder: Encoder, report: Report
+) -> dict[int, list[int]]:
+    """Return the rows of each original's covers. A window covers the one that starts at the same time."""
+    rows_by_file: dict[tuple[str, float, str], int] = {}
+    covers = defaultdict[tuple[str, float, str], list[int]](list)
     is_audio = bool(encoder.streams.audio_streams)
     first_scored = 0 if is_audio or encoder.tokenizer.bos_id is None else 1
     with progress_bar(None, f"encoding {split}", "frames" if is_audio else "tokens", unit_scale=True) as progress:
@@ -118,6 +129,11 @@ def _write_split(writer: SplitWriter, split: str, survey: Survey, encoder: Encod
                 progress.update(len(row.frames))
                 if row.meta is not None:
                     spans = [(first_scored, writer.row_length)] if row.spans is None else row.spans
+                    if survey.covers and row.recording:
+                        where = (row.meta.get("start_seconds", 0), row.meta["dataset"])
+                        rows_by_file[os.path.abspath(row.recording), *where] = writer.n_rows
+                        if row.cover_of:
+                            covers[os.path.abspath(row.cover_of), *where].append(writer.n_rows)
                     writer.end_row(row.meta, row.prompt, spans, survey.datasets[row.meta["dataset"]])
                     is_bare = (
                         not row.meta["text"] if is_audio else row.spans is not None and spans[0][0] <= first_scored
@@ -125,6 +141,9 @@ def _write_split(writer: SplitWriter, split: str, survey: Survey, encoder: Encod
                     report.counts["rows with an empty prompt"] += int(is_bare)
                 if row.spans is not None and not is_audio:
                     report.counts["rows with an empty reply"] += int(row.spans[-1, 1] - row.spans[-1, 0] == 1)
+    for rows_of_covers in (covers[key] for key in covers.keys() - rows_by_file.keys()):
+        report.counts["rows of covers with no row of the original at their time"] += len(rows_of_covers)
+    return {rows_by_file[key]: listed for key, listed in covers.items() if key in rows_by_file}
 
 
 def _write_round_trips(folder: Path, survey: Survey, encoder: Encoder, report: Report) -> None:

@@ -1,0 +1,132 @@
+"""Training steps of a 13-stream model on uneven random rows, our way and the usual padded way. The benches share it."""
+
+import statistics
+import time
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from model import GPT
+from utils.data.batch import Batch, pack
+from utils.data.layout import NOTHING, Row, audio_row
+from utils.data.shards import StoredRow
+from utils.nn.architecture import GPTConfig
+from utils.nn.start import starting_weight
+from utils.train import hardware
+from utils.train.optimizer import Optimizer
+from utils.train.parallel import ParallelModel
+from utils.train.ranks import Ranks
+
+FULL_SIZE = GPTConfig(  # config/pretrain_music.py
+    text_codebook_size=60_001,
+    semantic_n_codebooks=1,
+    semantic_codebook_size=4_000,
+    coarse_n_codebooks=12,
+    coarse_codebook_size=2_048,
+    semantic_shift_factor=50,
+    coarse_shift_factor=5,
+    t_text=1152,
+    t_audio=3136,
+    block_size=4288,
+    n_layer=24,
+    n_head=16,
+    n_kv_head=4,
+    d_head=64,
+    n_embd=1024,
+    d_mlp=2752,
+    rope_theta=500_000,
+)
+_SHORT = replace(FULL_SIZE, t_text=288, t_audio=784, block_size=1072, semantic_shift_factor=12, coarse_shift_factor=1)
+CPU_SIZE = replace(_SHORT, n_layer=4, n_head=4, n_kv_head=1, n_embd=256, d_mlp=704)
+_BATCH_SIZE = 8
+
+
+def random_rows(config: GPTConfig, n_rows: int, paired: bool, rng: np.random.Generator) -> list[StoredRow]:
+    """Prompts fill a tenth to all of their room, and recordings a quarter to all of theirs."""
+    rows, sizes = list[StoredRow](), list(config.audio_streams.values())
+    for i in range(n_rows):
+        prompt = rng.integers(config.text_codebook_size, size=rng.integers(config.t_text // 10, config.t_text + 1))
+        frames = rng.integers(sizes, size=(rng.integers(config.max_frames // 4, config.max_frames), len(sizes)))
+        rows.append(StoredRow(i, frames, rows[-1].prompt if paired and i % 2 else prompt, np.array([[0, len(frames)]])))
+    return rows
+
+
+class _Padded(GPT):
+    """The same blocks on (rows, length) positions, with every logit, and a loss for each row and stream in turn."""
+
+    def forward(self, tokens: Tensor, targets: Tensor) -> Tensor:  # type: ignore[override]
+        n_rows, length, _ = tokens.shape
+
+        def attend(q: Tensor, k: Tensor, v: Tensor, window: int | None, layer: int) -> Tensor:
+            q, k, v = (x.unflatten(0, (n_rows, length)).transpose(1, 2) for x in (q, k, v))
+            return (
+                F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2).flatten(0, 1)
+            )
+
+        hidden = self.hidden(tokens.flatten(0, 1), torch.arange(length, device=tokens.device).repeat(n_rows), attend)
+        # split, not indexing, whose backward pass would make this baseline slower still
+        logits = [self.head(stream).logits(hidden).split(length) for stream in self.config.audio_streams]
+        losses = [
+            F.cross_entropy(stream[row], targets[row, :, s], ignore_index=NOTHING, reduction="sum")
+            for row in range(n_rows)
+            for s, stream in enumerate(logits, 1)
+        ]
+        return torch.stack(losses).view(n_rows, -1)
+
+
+def _pad(rows: list[Row], length: int) -> list[Tensor]:
+    parts = ([row.tokens for row in rows], [row.targets for row in rows])
+    padded = (
+        np.stack([np.pad(x, ((0, length - len(x)), (0, 0)), constant_values=NOTHING) for x in part]) for part in parts
+    )
+    return [torch.from_numpy(array) for array in padded]
+
+
+def build(config: GPTConfig, way: str, device: torch.device, dtype: str) -> ParallelModel:
+    """`way` is "eager", "compiled", or starts with "padded"."""
+    is_compiled = way == "compiled"
+    with torch.device("meta"):
+        model = _Padded(config) if way.startswith("padded") else GPT(config, is_compiled and device.type == "cuda")
+    hardware.tune(device, dtype)
+    weight_of = partial(starting_weight, model, None, 0)
+    return ParallelModel(
+        model, list(model.layers), weight_of, Ranks(device), getattr(torch, dtype), 1, False, False, is_compiled
+    )
+
+
+def _objective(summed: Tensor, batch: Batch, paired: bool) -> Tensor:
+    """IPO against a reference that prefers neither side, or the mean cross-entropy."""
+    if not paired:
+        return summed.sum() / batch.n_targets
+    return ((summed / batch.counts).mean(dim=1).view(-1, 2).diff(dim=1) + 0.1).square().mean()
+
+
+def measure(
+    config: GPTConfig, way: str, paired: bool, device: torch.device, dtype: str, n_steps: int
+) -> dict[str, float]:
+    """Every way gets the same rows, and is credited with the same needed work. A first step warms up."""
+    model, rng = build(config, way, device, dtype), np.random.default_rng(0)
+    optimizer, one = Optimizer(model.parameters, (0.9, 0.9), 0.1, 1.0), torch.ones((), device=device)
+    assert isinstance(model.module, GPT)
+    seconds, n_positions, flops, losses = [], [], [], []
+    for _ in range(1 + n_steps):
+        rows = [audio_row(config, row) for row in random_rows(config, _BATCH_SIZE, paired, rng)]
+        batch = pack(rows, config, paired).to(device)
+        length = config.block_size if way == "padded to the block" else max(len(row.tokens) for row in rows)
+        inputs = [x.to(device) for x in _pad(rows, length)] if way.startswith("padded") else [batch]
+        start = time.perf_counter()
+        loss = _objective(model(*inputs), batch, paired)
+        loss.backward()
+        optimizer.step(one, 1e-5)
+        optimizer.zero_grad()
+        losses.append(loss.item())  # waits for the device
+        seconds.append(time.perf_counter() - start)
+        n_positions.append(batch.n_positions)
+        flops.append(model.module.flops(batch))
+    rates = {"tokens_per_second": n_positions, "flops_per_second": flops}
+    medians = {name: statistics.median(np.divide(amounts, seconds)[1:]) for name, amounts in rates.items()}
+    return medians | hardware.memory_figures(device) | {"last_loss": losses[-1]}

@@ -1,0 +1,17 @@
+# The quickest way found to nanoGPT's CPU result, a validation loss of 1.886.
+# python prepare_memmap.py --input=tinyshakespeare.txt --tokenizer=char --out_dir=data/shakespeare
+data_dir = "data/shakespeare"
+out_dir = "out/shakespeare_quick"
+n_layer = 2
+block_size = 32
+batch_size = 32
+use_qk_norm = True
+max_iters = 400
+warmup_iters = 20
+lr_schedule = "wsd"
+stable_iters = 150
+learning_rate = 5e-3
+min_lr = 0.0
+eval_interval = 0
+eval_iters = None
+log_interval = 100

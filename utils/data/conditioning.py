@@ -1,0 +1,136 @@
+"""What pretraining does to a recording: choose its window, give it a context, and hide some of its inputs.
+
+Every choice is drawn from (seed, epoch, row), and from the index alone, so a row's size is known without reading it.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from utils.data.contexts import ARTIST, COVER, INFILL, marked, room_for
+from utils.data.layout import NOTHING, Layout, Row, audio_row
+from utils.data.links import NONE
+from utils.data.order import uniform
+from utils.data.shards import Split
+
+
+class Chances(NamedTuple):
+    artist: float = 0.0
+    cover: float = 0.0
+    infill: float = 0.0
+    no_semantic: float = 0.0
+    no_prompt: float = 0.0
+
+
+class _Draws(NamedTuple):
+    """An array each, with an entry for each row."""
+
+    kind: np.ndarray  # of its context; 0: none
+    source: np.ndarray  # the row that the context comes from
+    start: np.ndarray  # the frames of the context there; for infill, those of the span
+    stop: np.ndarray
+    first: np.ndarray  # the row's own window
+    last: np.ndarray
+    n_prompt: np.ndarray
+    hides_semantic: np.ndarray
+    n_positions: np.ndarray
+
+
+@dataclass(frozen=True)
+class Conditioning:
+    split: Split
+    layout: Layout
+    seed: int
+    has_bos: bool
+    chances: Chances = Chances()  # noqa: RUF009 (immutable)
+    artists: np.ndarray | None = None  # these two are by row number, so they also hold for a node's share
+    originals: np.ndarray | None = None
+    keeps_start: bool = False  # of a long row, as evaluation does
+
+    def sizes(self, places: np.ndarray, epoch: int) -> np.ndarray:
+        return self._draw(places, epoch).n_positions
+
+    def rows(self, places: np.ndarray, epoch: int) -> list[Row]:
+        layout, ends, rows = self.layout, np.array(list(self.layout.audio_streams.values())), []
+        for place, *draws in zip(places, *self._draw(places, epoch), strict=True):
+            kind, source, start, stop, first, last, n_prompt, hides_semantic, _ = draws
+            stored = self.split[place]
+            own = stored.frames[:, : len(ends)]
+            frames, spans = own[first:last], stored.spans - first
+            if kind == INFILL:
+                frames = np.vstack([marked(own[stop:last], INFILL, ends), own[first:stop]])
+                spans = np.array([[len(frames) - (stop - start), len(frames)]])
+            elif kind:
+                context = marked(self.split[source].frames[start:stop], kind, ends)
+                frames, spans = np.vstack([context, frames]), np.array([[len(context), len(context) + len(frames)]])
+            row = audio_row(layout, stored._replace(frames=frames, spans=spans, prompt=stored.prompt[:n_prompt]))
+            if hides_semantic:
+                semantic = row.tokens[:, 1 : 1 + layout.semantic_n_codebooks]
+                semantic[semantic < layout.semantic_codebook_size] = NOTHING  # marks stay
+            rows.append(row)
+        return rows
+
+    def _draw(self, places: np.ndarray, epoch: int) -> _Draws:
+        index, chances, room = self.split.index[places], self.chances, self.layout.max_frames
+        dice = iter(uniform(index["number"], 10, self.seed, epoch))
+
+        def below(limit: np.ndarray) -> np.ndarray:
+            return (next(dice) * np.maximum(limit, 1)).astype(np.int64)
+
+        length, is_plain = index["length"], self.split.spans[index["span_start"], 0] == 0  # no context of its own
+        original, colleague = self._original_of(index["number"]), self._colleague_of(places, next(dice))
+        is_drawn = [next(dice) < chance for chance in (chances.cover, chances.artist, chances.infill)]
+        is_possible = [original != NONE, colleague != NONE, length > 0]
+        kind = np.select(list(np.array(is_drawn) & is_possible & is_plain), [COVER, ARTIST, INFILL], 0)
+        source = np.select([kind == COVER, kind == ARTIST], [original, colleague], places)
+        available = self.split.index["length"][source]
+        n_context = np.minimum(available, np.select([kind == k for k in (COVER, ARTIST)], self._rooms, 0))
+
+        # A span is scored up to its end token, so an infilled row leaves a frame for that.
+        n_own = np.minimum(length, room - n_context - kind - (kind == INFILL))
+        first = below(length - n_own + 1) * is_plain * (not self.keeps_start)
+        n_span = 1 + below(n_own // 2)
+        slack = np.where(kind == INFILL, n_own - n_span, available - n_context)
+        start = np.where(kind == COVER, np.minimum(first, slack), below(slack + 1) + first * (kind == INFILL))
+        stop = start + np.where(kind == INFILL, n_span, n_context)
+
+        n_prompt = np.where(next(dice) < chances.no_prompt, int(self.has_bos), index["prompt_length"])
+        n_audio = np.minimum(n_context + kind + n_own + 1, room) + max(self.layout.delays)
+        n_positions = np.minimum(n_prompt, self.layout.t_text) + n_audio
+        hides_semantic = next(dice) < chances.no_semantic
+        return _Draws(kind, source, start, stop, first, first + n_own, n_prompt, hides_semantic, n_positions)
+
+    @cached_property
+    def _rooms(self) -> list[int]:
+        return [room_for(kind, self.layout.max_frames) for kind in (COVER, ARTIST)]
+
+    def _original_of(self, numbers: np.ndarray) -> np.ndarray:
+        if self.originals is None:
+            return np.full(len(numbers), NONE)
+        wanted = self.originals[numbers]
+        return np.where(wanted == NONE, NONE, np.searchsorted(self._numbers, wanted))
+
+    def _colleague_of(self, places: np.ndarray, dice: np.ndarray) -> np.ndarray:
+        """Another row of the same artist, if there is one."""
+        if self.artists is None:
+            return np.full(len(places), NONE)
+        by_artist, artists, seats = self._by_artist
+        own = artists[seats[places]]
+        first, stop = np.searchsorted(artists, own), np.searchsorted(artists, own, side="right")
+        others = stop - first - 1
+        seat = first + (seats[places] - first + 1 + (dice * others).astype(np.int64)) % (others + 1)
+        return np.where((own != NONE) & (others > 0), by_artist[seat], NONE)
+
+    @cached_property
+    def _numbers(self) -> np.ndarray:
+        return np.ascontiguousarray(self.split.index["number"])
+
+    @cached_property
+    def _by_artist(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The rows sorted by artist, their artists, and each row's seat in that order."""
+        assert self.artists is not None
+        artists = self.artists[self._numbers]
+        order = np.argsort(artists, kind="stable")
+        return order, artists[order], np.argsort(order)

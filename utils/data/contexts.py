@@ -1,0 +1,122 @@
+"""Audio that a row reads before its target, and that is never scored.
+
+A context is frames of codes, then a mark that says what they were. The target follows at once:
+
+    artist:  an excerpt              end | target
+    cover:   the original     filler end | target
+    infill:  what follows the span   filler filler end, what precedes it | target
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from utils.audio.codec import Codec
+from utils.audio.recordings import Clip, read_codes, read_recording
+from utils.errors import UserError
+
+ARTIST, COVER, INFILL = 1, 2, 3  # also the length of each one's mark
+NAMES = {ARTIST: "allow_artist", COVER: "allow_cover", INFILL: "infill_augment"}
+_SHARES = {ARTIST: 4, COVER: 2, INFILL: 4}  # each takes at most one in so many of a row's frames; infill, on each side
+
+
+def marked(frames: np.ndarray, kind: int, ends: np.ndarray) -> np.ndarray:
+    """`ends` has each stream's end token, which is also its codebook's size."""
+    return np.vstack([frames[:, : len(ends)], *[ends + 1] * (kind - 1), ends])
+
+
+def without_context(frames: np.ndarray, end: int) -> np.ndarray:
+    """What follows the mark, if there is one."""
+    return frames[np.flatnonzero(frames[:, 0] == end).max(initial=-1) + 1 :]
+
+
+def room_for(kind: int, max_frames: int) -> int:
+    return max(1, (max_frames - kind) // _SHARES[kind])
+
+
+class Given(NamedTuple):
+    """Codes, each (frames, streams)."""
+
+    context: np.ndarray  # what the model reads
+    before: np.ndarray  # and what stands around the target in the finished clip
+    after: np.ndarray
+    is_cut: bool
+
+
+class Context(NamedTuple):
+    """Recordings, or .npy codes, as settings of sample.py or as fields of a row."""
+
+    reference_audio: Path | None = None
+    original_audio: Path | None = None
+    continue_from: Path | None = None
+    infill_audio: Path | None = None
+    infill_start: float | None = None
+    infill_end: float | None = None
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any], folder: Path) -> "Context | None":
+        stated = {name: str(values[name]).strip() for name in cls._fields if values.get(name) not in (None, "")}
+        if not stated:
+            return None
+        files = {name: folder / stated[name].replace("\\", "/") for name in cls._fields[:4] if name in stated}
+        for name in (name for name, path in files.items() if not path.is_file()):
+            raise UserError(f"there is no recording at {files[name]}. Check {name}.")
+        if len(files.keys() - {"continue_from"}) > 1 or files.keys() >= {"continue_from", "infill_audio"}:
+            raise UserError(f"{' and '.join(files)} can't be combined. Leave one out.")
+        if not any(name.startswith("infill") for name in stated):
+            return cls(**files)  # type: ignore[arg-type]
+        try:
+            start, end = float(stated["infill_start"]), float(stated["infill_end"])
+            if 0 <= start < end < np.inf:
+                return cls(infill_audio=files["infill_audio"], infill_start=start, infill_end=end)
+        except (KeyError, ValueError):
+            pass
+        raise UserError("a span needs infill_audio, infill_start and a later infill_end, in seconds such as 0.5.")
+
+    @property
+    def kind(self) -> int | None:
+        return (
+            ARTIST if self.reference_audio else COVER if self.original_audio else INFILL if self.infill_audio else None
+        )
+
+    def encode(self, codec: Codec | None, sizes: list[int], max_frames: int = 1 << 40) -> Given:
+        """Given a model's `max_frames`, as much is read as its training rows had room for."""
+        ends, kind = np.array(sizes), self.kind
+        before = after = nothing = np.zeros((0, len(sizes)), np.int64)
+        if self.continue_from:
+            before = codes_of(Clip(self.continue_from), codec, sizes)
+            # An encoded clip's last frame straddles its end, and would tell the model to stop.
+            before = before if Clip(self.continue_from).is_codes else before[:-1]
+        if kind is None:
+            return Given(before, before, after, False)
+        room = room_for(kind, max_frames)
+        codes = codes_of(Clip(self.reference_audio or self.original_audio or self.infill_audio or Path()), codec, sizes)
+        if kind != INFILL:
+            return Given(np.vstack([marked(codes[:room], kind, ends), before]), before, nothing, len(codes) > room)
+        if codec is None:
+            raise UserError("a span's seconds need a codec's frame rate. Prepare the model's data with --like.")
+        start, end = (round((seconds or 0) * codec.frame_rate) for seconds in (self.infill_start, self.infill_end))
+        if start >= len(codes):
+            raise UserError(f"{self.infill_audio} ends at {len(codes) / codec.frame_rate:g} s. Lower infill_start.")
+        before, after = codes[:start], codes[end:]
+        context = np.vstack([marked(after[:room], INFILL, ends), before[-room:]])
+        return Given(context, before, after, max(len(before), len(after)) > room)
+
+
+def codes_of(clip: Clip, codec: Codec | None, sizes: list[int]) -> np.ndarray:
+    """(frames, streams), of the first `len(sizes)` streams."""
+    if not sizes or not (codec or clip.is_codes):
+        raise UserError(f"{clip.path} needs an audio model with a codec, or else codes as .npy.")
+    codes = codec.encode(read_recording(clip, codec.sample_rate)) if codec and not clip.is_codes else read_codes(clip)
+    if codes.shape[1] not in (len(sizes), codec and 1 + codec.streams["coarse_n_codebooks"]):
+        raise UserError(
+            f"{clip.path} is shaped {codes.shape}, not (frames, {len(sizes)}). Transpose it, or check the streams."
+        )
+    codes = np.array(codes[:, : len(sizes)], np.int64)
+    if ((codes < 0) | (codes >= sizes)).any():
+        raise UserError(
+            f"{clip.path} has codes from {codes.min()} to {codes.max()}, for codebooks of {sizes}. Check the sizes."
+        )
+    return codes

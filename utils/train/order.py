@@ -1,0 +1,112 @@
+"""Which examples each step reads, and which of them go to each rank."""
+
+import bisect
+import math
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from utils.data.order import shuffled
+from utils.train.interfaces import Examples
+
+_SCAN = 1 << 16
+
+
+@dataclass
+class Order:
+    """A step takes the next `per_step` examples. An epoch's last step is short."""
+
+    n_examples: int
+    per_step: int
+    steps_per_epoch: int
+    seed: int | None  # None: stored order
+
+    def locate(self, data_step: int) -> tuple[int, int]:
+        """The epoch, and the step within it."""
+        return divmod(data_step, self.steps_per_epoch)
+
+    def first_step(self, epoch: int) -> int:
+        return epoch * self.steps_per_epoch
+
+    def examples(self, data_step: int) -> tuple[int, np.ndarray]:
+        epoch, step = self.locate(data_step)
+        return epoch, self._between(*self._bounds(epoch, step), epoch)
+
+    def epochs_at(self, data_step: int) -> float:
+        epoch, step = self.locate(data_step)
+        return epoch + step / (self.first_step(epoch + 1) - self.first_step(epoch))
+
+    def steps_for(self, epochs: float) -> int:
+        start, stop = self.first_step(int(epochs)), self.first_step(math.ceil(epochs))
+        return start + math.ceil(round(epochs % 1 * (stop - start), 6))
+
+    def _bounds(self, epoch: int, step: int) -> tuple[int, int]:
+        return step * self.per_step, (step + 1) * self.per_step
+
+    def _between(self, start: int, stop: int, epoch: int) -> np.ndarray:
+        positions = np.arange(start, min(stop, self.n_examples))
+        return positions if self.seed is None else shuffled(positions, self.n_examples, self.seed, epoch)
+
+
+class PackedOrder(Order):
+    """A step takes the next examples for as long as their positions fit in `per_step`.
+
+    Epochs then differ in length, and each costs one pass over the index.
+    """
+
+    def __init__(self, train: Examples, per_step: int, seed: int | None, longest: Callable[[int], int]) -> None:
+        """`longest` turns this node's steps in an epoch into the most of any node. Ranks call it together."""
+        super().__init__(len(train), per_step, 0, seed)
+        self._train, self._longest, self._first_steps = train, longest, [0]
+        self._edges = lru_cache(2)(self._find_edges)
+        self.steps_per_epoch = self.first_step(1)
+
+    def locate(self, data_step: int) -> tuple[int, int]:
+        while self._first_steps[-1] <= data_step:
+            self.first_step(len(self._first_steps))
+        epoch = bisect.bisect_right(self._first_steps, data_step) - 1
+        return epoch, data_step - self._first_steps[epoch]
+
+    def first_step(self, epoch: int) -> int:
+        for earlier in range(len(self._first_steps) - 1, epoch):
+            self._first_steps.append(self._first_steps[-1] + self._longest(len(self._edges(earlier)) - 1))
+        return self._first_steps[epoch]
+
+    def _bounds(self, epoch: int, step: int) -> tuple[int, int]:
+        edges = self._edges(epoch)
+        return (edges[step], edges[step + 1]) if step + 1 < len(edges) else (0, 0)
+
+    def _find_edges(self, epoch: int) -> "array[int]":
+        edges, room = array("q", [0]), self.per_step
+        for start in range(0, self.n_examples, _SCAN):
+            totals = self._train.sizes(self._between(start, start + _SCAN, epoch), epoch).cumsum()
+            while totals[-1] > room:  # no example is larger than a step, so each step gets one
+                n_fit = int(np.searchsorted(totals, room, side="right"))
+                edges.append(start + n_fit)
+                room = self.per_step + (totals[n_fit - 1] if n_fit else 0)
+            room -= totals[-1]
+        edges.append(self.n_examples)
+        return edges
+
+
+@dataclass(frozen=True)
+class Deal:
+    """Deals examples to the micro-steps of a group of ranks: all ranks, or with staged data, one node's."""
+
+    rank: int
+    size: int
+    per_batch: int
+
+    def hand(self, examples: np.ndarray, sizes: np.ndarray, n_micro_steps: int | None = None) -> list[np.ndarray]:
+        """This rank's micro-batches. All ranks get equally many, so some may be empty.
+
+        Dealt from the longest down, to and fro, so that no rank waits long for another.
+        """
+        n_batches = self.size * (n_micro_steps or math.ceil(len(examples) / (self.per_batch * self.size)))
+        lap, seat = np.divmod(np.argsort(np.argsort(-sizes, kind="stable")), max(1, n_batches))
+        owners = np.where(lap % 2, n_batches - 1 - seat, seat)
+        ends = np.cumsum(np.bincount(owners, minlength=n_batches))
+        return np.split(examples[np.argsort(owners, kind="stable")], ends)[self.rank : n_batches : self.size]
