@@ -17,7 +17,7 @@ from configurator import NonNegative, Positive, configure
 from model import GPT
 from utils.data.contexts import Context
 from utils.data.folder import hash_shards, open_data
-from utils.data.samples import Sample, read_prompts
+from utils.data.samples import FORMAT, Sample, read_prompts
 from utils.errors import UserError, exit_on_user_error
 from utils.files import read_json, write_json, write_jsonl
 from utils.nn.architecture import settle_architecture
@@ -57,6 +57,8 @@ def main() -> None:
         paths = [ranks.on_each_node(funcy.partial(find_model, name, setting)) for setting, name in names.items()]
         models = [LoadedModel(path, GPT, ranks.device, pick_dtype(dtype, ranks.device)) for path in paths]
         results: dict[str, Any] = dict(names)
+        if out_dir and ranks.is_main and not (Path(out_dir) / "evaluation.json").exists():
+            write_json(Path(out_dir) / "evaluation.json", {"format": 1})  # the folder is ours, even if this job dies
         if data_dir:
             results["data"] = _on_data(Path(data_dir), models, ranks)
         for task in eval_tasks or []:
@@ -74,7 +76,9 @@ def _on_data(path: Path, models: list[LoadedModel], ranks: Ranks) -> dict[str, A
     layouts = [
         settle_architecture(lengths, config.given, data.streams, data.frame_rate, m.config, True) for m in models
     ]
-    for model in models:
+    for model, layout in zip(models, layouts, strict=True):
+        if model.config.input_streams != layout.input_streams:
+            raise UserError(f"{model.path} is a text model, and {path} holds recordings. Choose other data.")
         data.coding.require_same(model.coding, path, model.path)
     if len({(layout.block_size, *layout.scored_streams, *layout.delays) for layout in layouts}) > 1:
         raise UserError("The two models lay rows out differently, so their losses can't be compared. Set block_size.")
@@ -98,6 +102,7 @@ def _on_samples(models: dict[str, LoadedModel], ranks: Ranks) -> dict[str, Any]:
         folder.mkdir(parents=True, exist_ok=True)
         scored = funcy.lcat(ranks.map(make, batches))
         ranks.on_main(lambda: write_jsonl(folder / "samples.jsonl", scored))
+        ranks.on_main(lambda: write_json(folder / "config.json", {"format": FORMAT, **model.source}))
         return [sample["reward"] for sample in scored]
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -123,7 +128,7 @@ def _check_settings() -> None:
         is_ours = (folder / "evaluation.json").exists() and read_json(folder / "evaluation.json", 1)
         if not is_ours and any((folder / name).exists() for name in ("checkpoint", "baseline")):
             raise UserError(
-                f"{folder} has a checkpoint or baseline folder that evaluate.py didn't finish. Use a new out_dir."
+                f"{folder} has a checkpoint or baseline folder that evaluate.py didn't write. Use a new out_dir."
             )
         folder.mkdir(parents=True, exist_ok=True)
 

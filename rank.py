@@ -16,7 +16,7 @@ from configurator import Count, NonNegative, Whole, configure
 from utils.data.folder import hash_shards, open_data
 from utils.data.samples import Sample, read_samples
 from utils.errors import UserError, exit_on_user_error
-from utils.files import sole_writer, write_json, write_jsonl
+from utils.files import append_lines, sole_writer, write_json, write_jsonl
 from utils.preference.listening import Ballot, make_server
 from utils.preference.pairing import pair_row, pair_samples, samples_of_pairs
 from utils.preference.reward_settings import *
@@ -49,17 +49,25 @@ def main() -> None:
     folder, source, candidates = read_samples(Path(samples))
     target = Path(out_dir or folder)
 
-    def save(pairs: list[tuple[Sample, Sample]]) -> None:
-        write_jsonl(
-            target / "pairs.jsonl", [pair_row(*pair, source, os.path.relpath(folder, target)) for pair in pairs]
-        )
+    if "coding" not in source and any("codes" in one for one in candidates):
+        raise UserError(f"These samples have codes, and {folder} has no config.json to say whose. Copy it beside them.")
+
+    def rows_of(pairs: list[tuple[Sample, Sample]]) -> list[Sample]:
+        return [pair_row(*pair, source, os.path.relpath(folder, target)) for pair in pairs]
+
+    def after_vote(choice: str) -> None:
+        if choice == "undo":
+            write_jsonl(target / "pairs.jsonl", rows_of(ballot.pairs()))
+        elif choice != "tie":
+            append_lines(target / "pairs.jsonl", rows_of(ballot.pairs()[-1:]))
 
     with sole_writer(target):
-        if (target / "pairs.jsonl").exists() and not any((target / f"{n}.jsonl").exists() for n in ("scores", "votes")):
-            raise UserError(f"{target / 'pairs.jsonl'} is in the way, and rank.py didn't write it. Use a new out_dir.")
+        _require_ours(target)
         if reward == ["human"]:
             ballot = Ballot(candidates, target / "votes.jsonl", pairs_per_prompt, seed)
-            with make_server(ballot, folder, port, lambda: save(ballot.pairs())) as server, suppress(KeyboardInterrupt):
+            with make_server(ballot, folder, port, after_vote) as server, suppress(KeyboardInterrupt):
+                if (target / "pairs.jsonl").exists() or ballot.pairs():
+                    write_jsonl(target / "pairs.jsonl", rows_of(ballot.pairs()))
                 print(
                     f"Open http://127.0.0.1:{server.server_port}/ to vote, and press Ctrl-C here when done.", flush=True
                 )
@@ -68,16 +76,27 @@ def main() -> None:
         else:
             scored = _rewards().score(candidates, folder)
             pairs = pair_samples(scored, pairs_per_prompt, min_margin)
-            write_jsonl(target / "scores.jsonl", [funcy.project(one, ["id", "reward", "rewards"]) for one in scored])
+            write_jsonl(
+                target / "scores.jsonl",
+                [{"format": 1} | funcy.project(one, ["id", "reward", "rewards"]) for one in scored],
+            )
             print(f"mean reward {sum(one['reward'] for one in scored) / max(1, len(scored)):.4f}")
         if pairs:
-            save(pairs)
+            write_jsonl(target / "pairs.jsonl", rows_of(pairs))
     if not pairs:
         raise UserError(
             "No pair was made: a prompt needs two samples that don't tie. Sample more, or lower min_margin."
         )
     print(f"{len(pairs):,} pairs from {len(candidates):,} samples. Prepare them with:")
     print(f"  python prepare_memmap.py {shlex.quote(f'--input={target}/pairs.jsonl')} --out_dir=data/pairs")
+
+
+def _require_ours(folder: Path) -> None:
+    """Each line of our scores and votes starts with its format, and pairs come with one of the two."""
+    records = [path for path in (folder / "scores.jsonl", folder / "votes.jsonl") if path.exists()]
+    foreign = [path for path in records if not path.read_bytes().startswith(b'{"format": ')]
+    for path in foreign or [folder / "pairs.jsonl"] * ((folder / "pairs.jsonl").exists() and not records):
+        raise UserError(f"{path} is in the way, and rank.py didn't write it. Use a new out_dir.")
 
 
 def _write_filter(folder: Path, path: Path) -> None:

@@ -46,6 +46,7 @@ def main() -> None:
             "the prompts": fingerprint(
                 [[r.prompt, r.given and [part.tolist() for part in r.given[:3]]] for r in requests]
             ),
+            "the prompts' columns": fingerprint(json.dumps([[one.text, one.fields] for one in listed], default=str)),
             "the weights in checkpoint": ranks.on_main(lambda: hash_weights(path)),
         }
         with sole_writer(folder, active=ranks.is_main):
@@ -87,8 +88,7 @@ def _open_folder(folder: Path, model: LoadedModel, identity: dict[str, Any]) -> 
             f"{folder} holds samples made with other settings ({', '.join(changed)}). Use a new out_dir, or add "
             "--overwrite=True to discard them."
         )
-    source = {"sampled_from": str(model.path.resolve()), "coding": model.coding.fingerprint}
-    write_json(path, {"format": FORMAT, **config, **source, "sampling": identity})
+    write_json(path, {"format": FORMAT, **config, **model.source, "sampling": identity})
     return finished_ids(folder)
 
 

@@ -7,6 +7,7 @@ on a small model and without compiling.
 """
 
 import gc
+import itertools
 import sys
 import time
 from dataclasses import replace
@@ -69,7 +70,8 @@ def main() -> None:
     name = hardware.device_name(device)
     peak = hardware.peak_flops(name, dtype)
     print(f"{name}, {dtype}, torch {torch.__version__}")
-    for way, job in ((way, job) for way in ("padded to the block", *ways) for job in ("pretraining", "DPO")):
+    baselines: dict[str, float] = {}
+    for way, job in itertools.product(("padded to the block", *ways), ("pretraining", "DPO")):
         if time.monotonic() - started > _LAST_START:
             print(f"{job}, {way}: not run, for lack of time")
             continue
@@ -84,9 +86,10 @@ def main() -> None:
             continue
         mfu = f"MFU {result['flops_per_second'] / peak:.1%}" if peak else "MFU unknown"
         speed, memory = result["tokens_per_second"], result["peak_memory_gb"]
-        print(
-            f"{job}, {way}: {speed:,.0f} tokens/s, {mfu}, {memory:.1f} GB, loss {result['last_loss']:.4f}", flush=True
-        )
+        baselines |= {job: speed} if way.startswith("padded") else {}
+        gain = f" ({speed / baselines[job]:.2f} x padded)" if job in baselines else ""
+        loss = result["last_loss"]  # of equal rows and steps, so it checks the 16-bit kernels against the baseline's
+        print(f"{job}, {way}: {speed:,.0f} tokens/s{gain}, {mfu}, {memory:.1f} GB, loss {loss:.4f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -23,8 +23,8 @@ from bench.common import run_script
 from bench.speech_judges import WORDS, judge
 from utils.files import write_jsonl
 
-_SAMPLING: dict[str, Any] = {"temperature": 0.7, "guidance_scale": 2.0, "batch_size": 120, "max_new_tokens": 30}
-_SAMPLES_PER_PROMPT = 28
+_SAMPLING: dict[str, Any] = {"temperature": 0.5, "batch_size": 270, "max_new_tokens": 30}
+_SAMPLES_PER_PROMPT = 36
 _RANKS = torch.get_num_threads() if torch.get_num_threads() > 1 else None  # decoding keeps one core busy
 _N_AUGMENTED = 3  # copies of each clip
 
@@ -66,7 +66,7 @@ def _round(work: Path, model: Path, folder: Path, method: str, seed: int) -> Non
     reward: dict[str, Any] = {
         "reward": "asr:openai/whisper-tiny",
         "asr_choices": ",".join(WORDS),
-        "whisper_seconds": 2,
+        "whisper_seconds": 1.4,
     }
     run_script("rank.py", samples=samples, **reward, pairs_per_prompt=round(0.4 * _SAMPLES_PER_PROMPT))
     if method == "shuffled":
@@ -80,7 +80,8 @@ def _round(work: Path, model: Path, folder: Path, method: str, seed: int) -> Non
         "report": False,
     }
     if method == "sft":
-        run_script("train_pretrain.py", **places, batch_size=16, max_iters=80, learning_rate=2e-4, log_interval=50)
+        same_steps = ("--batch_size=16", "--max_iters=105", "--learning_rate=3e-4", "--last_codebook_weight=0")
+        run_script("train_pretrain.py", *same_steps, **places, weight_decay=0, log_interval=50)
     else:
         run_script("train_dpo.py", "config/dpo_speech_loop.py", **places)
 

@@ -33,6 +33,10 @@ from utils.train.interfaces import Task
 from utils.train.ranks import Ranks
 
 _DUMMY_STEPS_PER_EPOCH = 4
+_NEED_REAL_DATA = (
+    *("weights_multiplier", "filtered_indices_path", "local_data_shard_dir", "allow_artist", "allow_cover"),
+    *("sentence_windows", "prefix_crop_probability", "eval_tasks"),
+)
 # A resumed run compares what these lead to, not how they were written.
 _NOT_COMPARED = frozenset(
     (
@@ -63,9 +67,14 @@ def open_inputs(config: Config, ranks: Ranks, build: Callable[..., Any], paired:
     check_other_names(config, architecture, data, ranks.say)
     if data and stored and config.preload_strict:
         data.coding.require_same(stored.coding, data.path, stored.path)
-    layout = architecture = replace(
-        architecture, trained_contexts=trained_contexts(config, architecture.trained_contexts)
-    )
+    if not paired:
+        contexts = trained_contexts(config, architecture.trained_contexts)
+        architecture = replace(architecture, trained_contexts=contexts, stage=preloaded.stage + 1 if preloaded else 0)
+    if config.get("suppress_text"):
+        architecture = replace(architecture, t_text=0)  # which the model keeps, for all that later reads it
+    elif architecture.audio_streams and not architecture.t_text:
+        ranks.say("note: t_text is 0, so no prompt is read")
+    layout = architecture
     if paired:  # DPO has no dropout, and scores the continuation alone: a prompt's loss is the same on both sides
         architecture = replace(architecture, dropout=0.0)
         layout = replace(architecture, use_text_loss=False)
@@ -87,12 +96,14 @@ def open_inputs(config: Config, ranks: Ranks, build: Callable[..., Any], paired:
         data = replace(
             dummy_data(layout, n_rows, paired, Path(config.out_dir)), coding=data.coding if data else Coding()
         )
-        config = Config(config | dict.fromkeys(("weights_multiplier", "filtered_indices_path", "local_data_shard_dir")))
+        if unused := [name for name in _NEED_REAL_DATA if config.get(name)]:
+            ranks.say(f"note: on random rows these have no effect: {', '.join(unused)}")
+        config = Config(config | dict.fromkeys(unused, False))
     is_staged = bool(config.local_data_shard_dir) and not config.dry_run
     local = _stage(data, Path(config.local_data_shard_dir), config.allow_data_shard_reuse, ranks) if is_staged else data
-    started_from = ranks.on_main(lambda: _lineage(config, origin, weights))
+    started_from = ranks.on_main(lambda: _lineage(config, origin, weights, architecture.stage))
     # A later stage of pretraining doesn't meet the rows in the order, or with the draws, of an earlier one.
-    data_seed = config.seed + (started_from["stage"] << 32 if started_from and not paired else 0)
+    data_seed = config.seed + (0 if paired else architecture.stage << 32)
     train, val, data_identity = _examples(config, ranks, data, local, layout, paired, data_seed)
     by_dataset = {f"val/{name}": val.split.index["dataset"] == i for i, name in enumerate(data.datasets)}
 
@@ -197,8 +208,7 @@ def _stage(data: Data, local_dir: Path, reuse: bool, ranks: Ranks) -> Data:
     return open_data(*ranks.on_each_node(lambda: stage_share(data, local_dir, ranks.node, ranks.n_nodes, reuse)))
 
 
-def _lineage(config: Config, origin: Path | None, weights: str | None) -> dict[str, Any] | None:
-    """What the run starts from. A run from scratch is stage 0."""
+def _lineage(config: Config, origin: Path | None, weights: str | None, stage: int) -> dict[str, Any] | None:
     if origin is None:
         return None
     record = origin.parent / "config.json"
@@ -208,7 +218,7 @@ def _lineage(config: Config, origin: Path | None, weights: str | None) -> dict[s
         "weights": weights,
         "run_id": earlier.get("id"),
         "with_optimizer": config.preload_optimizer,
-        "stage": (earlier.get("started_from") or {"stage": 0})["stage"] + 1,
+        "stage": stage,
     }
 
 

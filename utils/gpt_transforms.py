@@ -30,7 +30,7 @@ class Transforms:
         artist, cover, infill, no_semantic = (
             p if config[name] is True else config[name] for name, p in _IF_TRUE.items()
         )
-        self._chances = Chances(artist, cover, infill, no_semantic, config.suppress_text or config.text_dropout)
+        self._chances = Chances(artist, cover, infill, no_semantic, config.text_dropout)
         self._ends_a_line = np.array(tokenizer.ends_a_line()) if config.sentence_windows and tokenizer else None
         self._artists = self._originals = dict[str, np.ndarray]()
         if artist:
@@ -57,7 +57,8 @@ class Transforms:
     def identity(self) -> dict[str, Any]:
         """The data's own fingerprint leaves out its metas."""
         links = [array.tobytes().hex() for array in (*self._artists.values(), *self._originals.values())]
-        return {"the artists and covers in data_dir": fingerprint(links) if links else None}
+        shares = dict(zip(_IF_TRUE, map(float, self._chances), strict=False))  # True equals 1, and means another share
+        return shares | {"the artists and covers in data_dir": fingerprint(links) if links else None}
 
     def apply(self, examples: Rows | Windows, training: bool) -> Rows | Windows:
         """Validation has the same kinds of context, the same each time, and no crops or dropout."""
@@ -74,7 +75,7 @@ class Transforms:
             raise UserError(f"A context needs rows of {_MIN_FRAMES} frames besides the delay. Raise block_size.")
         if self._chances.no_semantic and not examples.layout.coarse_n_codebooks:
             raise UserError("dropout_semantic would hide the only audio stream. Add coarse streams, or leave it out.")
-        chances = self._chances if training else self._chances._replace(no_semantic=0, no_prompt=config.suppress_text)
+        chances = self._chances if training else self._chances._replace(no_semantic=0, no_prompt=0)
         links = (self._artists.get(name), self._originals.get(name))
         seed, has_bos = self._seed if training else 0, examples.bos_id is not None
         conditioning = Conditioning(examples.split, examples.layout, seed, has_bos, chances, *links, not training)

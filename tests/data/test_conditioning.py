@@ -12,6 +12,7 @@ from utils.data.conditioning import Chances, Conditioning
 from utils.data.folder import open_data
 from utils.data.layout import Layout, undo_delay
 from utils.data.links import read_artists, read_originals
+from utils.data.prepare.splitting import hold_out
 from utils.data.staging import stage_share
 from utils.nn.stored_model import open_model
 
@@ -149,6 +150,7 @@ def test_with_suppress_text_the_prompts_make_no_difference(songs, pretrain, tmp_
     for name, data in (("a", songs / "data"), ("b", "d")):
         run("train_pretrain.py", **pretrain | {"data_dir": data, "out_dir": name, "suppress_text": True})
     assert metrics(tmp_path / "a") == metrics(tmp_path / "b")
+    assert "reads none" in run("sample.py", checkpoint="a", prompt="tune")
 
 
 @pytest.fixture(scope="module")
@@ -202,3 +204,17 @@ def test_a_pairs_context_is_read_once_and_never_scored(trained, songs, dpo, tmp_
     for row, side in enumerate(sides):
         losses = plain.audio_losses(weights(trained), config, [97, 98], context + side, len(context))
         assert list(cache[str(row)].values()) == pytest.approx([torch.stack(s).mean().item() for s in losses], abs=1e-5)
+
+
+def test_contexts_stay_out_of_a_plan_on_random_rows_and_true_is_not_one(songs, pretrain):
+    assert "no effect" in run("train_pretrain.py", "config/pretrain_music.py", dry_run=True, allow_artist=True)
+    pretrain |= {"data_dir": songs / "data"}
+    run("train_pretrain.py", **pretrain, allow_artist=True)
+    assert "allow_artist was 0.5" in refused("train_pretrain.py", **pretrain, allow_artist=1)
+
+
+def test_one_large_family_is_never_the_validation_split():
+    originals = np.where((np.arange(200) > 0) & (np.arange(200) < 150), 0, -1)
+    for seed in range(20):
+        held, _ = hold_out(np.arange(200, dtype=np.uint64), np.zeros(200), originals, 0.1, seed, None)
+        assert held.sum() == 20 and not held[:150].any()

@@ -12,9 +12,10 @@ import transformers
 from tests import plain
 from tests.data.reading import prepare, rows_of
 from tests.helpers import launch, metrics, read_jsonl, refused, run, snapshot, summary, weights, write_jsonl
-from utils.audio.melodies import play, pitch_accuracy
+from utils.audio.melodies import pitch_accuracy, play
 from utils.audio.recordings import Clip, read_recording
 from utils.data.folder import open_data
+from utils.data.selection import examples_of
 from utils.nn.stored_model import open_model
 from utils.preference.evaluation import share_with_interval
 from utils.preference.recognisers import Recogniser
@@ -172,3 +173,32 @@ def test_side_by_side_gives_a_win_rate_with_wilsons_interval(sampling, audio, pr
     )
     assert result["win_rate"]["value"] == np.mean([(a > b) + (a == b) / 2 for a, b in zip(ours, theirs, strict=True)])
     assert evaluate(**sampling, baseline=audio / "run", reward="mine.py:length")["side_by_side"]["ties"] == 10
+
+
+def test_a_sample_that_was_cut_off_teaches_no_end_token(sampling, tmp_path):
+    run("sample.py", **sampling | {"max_new_tokens": 3})
+    (tmp_path / "odd.py").write_text("def score(sample): return int(sample['id'][-1])")
+    run("rank.py", samples=sampling["out_dir"], reward="odd.py:score")
+    data = prepare(sampling["out_dir"] / "pairs.jsonl", tmp_path / "d", val_fraction=0)
+    pairs = examples_of(data, "train", open_model(sampling["checkpoint"] / "model").config, paired=True)
+    _, ids, rows = pairs.batch(range(len(pairs))).targets["semantic_0"]
+    short = [i for i, row in enumerate(rows_of(data)) if len(row.frames) < 3]
+    assert rows[ids == 16].tolist() == short and len(short) < len(rows_of(data))
+
+
+def test_ranking_spares_a_users_own_scores_and_a_failed_evaluation_can_be_run_again(sampling, audio, tmp_path):
+    run("sample.py", **sampling)
+    (sampling["out_dir"] / "scores.jsonl").write_text('{"mine": 1}')
+    assert "in the way" in refused("rank.py", samples=sampling["out_dir"], reward="mine.py:length")
+    judging = {"checkpoint": audio / "run", "prompt": "cat", "num_samples": 4, "out_dir": "judged"}
+    assert "demo's prompts" in refused("evaluate.py", **judging, reward="pitch")
+    run("evaluate.py", **judging, reward="mine.py:length")
+    run("rank.py", samples="judged/checkpoint", reward="mine.py:length")
+    assert "coding" in read_jsonl(tmp_path / "judged" / "checkpoint" / "pairs.jsonl")[0]
+
+
+def test_a_converted_checkpoint_with_no_tokenizer_gets_its_report(dpo, tmp_path):
+    run("export.py", checkpoint=dpo["preload_checkpoint"], out_dir="m.pt")
+    torch.save({key: torch.load("m.pt")[key] for key in ("model", "model_args")}, "bare.pt")
+    run("train_dpo.py", **dpo | {"preload_checkpoint": "bare.pt", "report": True})
+    assert "Before tuning" in (dpo["out_dir"] / "report.html").read_text()

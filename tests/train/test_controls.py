@@ -122,7 +122,9 @@ def test_each_later_stage_has_its_own_order_and_records_its_start(corpus, tmp_pa
     for stage in (1, 2):
         start = {"preload_checkpoint": f"s{stage - 1}", "preload_optimizer": stage == 2}
         run("train_pretrain.py", **corpus | start | {"out_dir": f"s{stage}"})
-    assert len({metrics(tmp_path / f"s{stage}")[0]["train/loss"] for stage in range(3)}) == 3
+    run("export.py", checkpoint="s2", out_dir="s2.pt")
+    run("train_pretrain.py", **corpus | {"preload_checkpoint": "s2.pt", "out_dir": "s3"})
+    assert len({metrics(tmp_path / f"s{stage}")[0]["train/loss"] for stage in range(4)}) == 4
     run_id = json.loads((tmp_path / "s1" / "config.json").read_text())["run"]["id"]
     expected = {"checkpoint": "s1", "run_id": run_id, "with_optimizer": True, "stage": 2}
     assert summary(tmp_path / "s2")["started_from"].items() >= expected.items()

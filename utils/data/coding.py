@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from utils.audio.codec import Codec
+from utils.audio.neural_codecs import SemanticCodec
 from utils.audio.storage import load_codec, save_codec
 from utils.data.tokenizer import Tokenizer, load_tokenizer
 from utils.errors import UserError
@@ -21,6 +22,10 @@ class Coding:
     @property
     def fingerprint(self) -> str:
         return "-".join(part.fingerprint for part in (self.tokenizer, self.codec) if part)
+
+    def player(self, n_streams: int) -> Codec | None:
+        """The codec, if it can make sound of so many streams: a speech encoder's stream alone has none."""
+        return None if isinstance(self.codec, SemanticCodec) and n_streams == 1 else self.codec
 
     def require_same(self, models: "Coding", data_path: Path, model_path: Path) -> None:
         """Call this on the data's coding, with the model's."""

@@ -64,7 +64,7 @@ class Conditioning:
                 spans = np.array([[len(frames) - (stop - start), len(frames)]])
             elif kind:
                 context = marked(self.split[source].frames[start:stop], kind, ends)
-                frames, spans = np.vstack([context, frames]), np.array([[len(context), len(context) + len(frames)]])
+                frames, spans = np.vstack([context, frames]), spans.clip(min=0) + len(context)
             row = audio_row(layout, stored._replace(frames=frames, spans=spans, prompt=stored.prompt[:n_prompt]))
             if hides_semantic:
                 semantic = row.tokens[:, 1 : 1 + layout.semantic_n_codebooks]

@@ -125,7 +125,7 @@ class Rows(Examples):
         """Each row's positions, before and after cutting."""
         index, layout = self.split.index[self._places(indices)], self.layout
         if layout.audio_streams:
-            audio, prompt = index["length"] + 1 + max(layout.delays), index["prompt_length"]
+            audio, prompt = index["length"] + 1 + max(layout.delays), index["prompt_length"] * (layout.t_text > 0)
             return audio + prompt, np.minimum(audio, layout.t_audio) + np.minimum(prompt, layout.t_text)
         whole = index["length"] - (self.split.spans[index["span_start"], 0] > 0)
         return whole, np.minimum(whole, layout.block_size)

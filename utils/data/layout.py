@@ -89,7 +89,8 @@ def audio_row(layout: Layout, row: StoredRow) -> Row:
     is_scored = _in_spans(np.arange(len(frames)), row.spans)
     is_cut = len(row.frames) >= layout.max_frames
     if not is_cut:
-        frames, is_scored = np.vstack([frames, ends]), np.append(is_scored, True)
+        has_ended = row.spans[-1, 1] >= len(frames)  # a sample that was cut off is scored to just before its end
+        frames, is_scored = np.vstack([frames, ends]), np.append(is_scored, has_ended)
     delayed = delay(frames, layout.delays, ends + 1)
     prompt = row.prompt[: layout.t_text]
     n = len(prompt)
@@ -100,7 +101,7 @@ def audio_row(layout: Layout, row: StoredRow) -> Row:
     targets[n:, 1:] = delay(np.where(is_scored[:, None], frames, NOTHING), layout.delays, NOTHING)
     if layout.use_text_loss and n:
         targets[: n - 1, 0] = prompt[1:]
-    return Row(row.number, tokens, targets, is_cut or n < len(row.prompt))
+    return Row(row.number, tokens, targets, is_cut or 0 < n < len(row.prompt))
 
 
 def text_row(row: StoredRow, places: np.ndarray, end_id: int, is_cut: bool = False) -> Row:

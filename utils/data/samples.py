@@ -27,6 +27,7 @@ _OWN_FIELDS = (
     "codes",
     "context_codes",
     "new_frames",
+    "is_cut",
     "file_name",
     "chosen",
     "rejected",
@@ -64,9 +65,7 @@ def prompts_of_data(data: Data, limit: int | None = None) -> list[Prompt]:
     is_audio = bool(data.streams["semantic_n_codebooks"])
     rows = (split[i] for i in range(len(split) if limit is None else min(len(split), 100 * limit)))
     starts = (row.prompt if is_audio else row.frames[: row.spans[0, 0], 0] for row in rows)
-    texts = funcy.distinct(
-        tokenizer.decode(ids[1:] if ids[:1].tolist() == [tokenizer.bos_id] else ids) for ids in starts
-    )
+    texts = funcy.distinct(map(tokenizer.decode_start, starts))
     return [Prompt(f"a prompt in {data.path}", text, {}) for text in funcy.take(limit, texts)]
 
 

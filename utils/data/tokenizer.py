@@ -71,6 +71,10 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         return self._backend.decode([int(i) for i in ids], skip_special_tokens=False)
 
+    def decode_start(self, ids: Iterable[int]) -> str:
+        """Without the BOS that `encode_start` added."""
+        return self.decode(i for place, i in enumerate(ids) if place or i != self.bos_id)
+
     def decode_continuation(self, ids: Iterable[int]) -> str:
         """Keeps a leading space, which SentencePiece's decoder would take for its own."""
         return self._continuing.decode([int(i) for i in ids], skip_special_tokens=False)

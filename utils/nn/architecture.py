@@ -33,6 +33,7 @@ class GPTConfig(Layout):
     attention_sliding_window_size: int | None = None
     global_every_n_layers: int = 0
     trained_contexts: str = ""  # the settings that have given its rows contexts, with commas between
+    stage: int = 0  # how often pretraining has been continued
 
     def window(self, layer: int) -> int | None:
         is_global = self.global_every_n_layers and (layer + 1) % self.global_every_n_layers == 0
@@ -44,12 +45,12 @@ class GPTConfig(Layout):
         return {f.name: values[f.name] for f in fields(self) if f.default is MISSING or values[f.name] != f.default}
 
 
-_NOT_SETTINGS = ("rope_scaling", "max_position_embeddings", "trained_contexts")
+_NOT_SETTINGS = ("rope_scaling", "max_position_embeddings", "trained_contexts", "stage")
 # Any trainer accepts these names, and checks them against the data or the model.
 _CHECKED_TYPES: dict[Any, Any] = {int: Count, float: Positive, int | None: Count | None}
 SHAPE_NAMES: dict[str, Any] = {
     **{f.name: _CHECKED_TYPES.get(f.type, f.type) for f in fields(GPTConfig) if f.name not in _NOT_SETTINGS},
-    **{f.name: Whole for f in fields(GPTConfig) if f.type is int and f.default == 0},
+    **{f.name: Whole for f in fields(GPTConfig) if f.type is int and f.default == 0 and f.name not in _NOT_SETTINGS},
     "dropout": Share,
 }
 _STREAM_NAMES = [field.name for field in fields(Streams)]
@@ -83,11 +84,11 @@ def settle_architecture(
                     f"{name}={value}, but the preloaded model has {name}={inherited[name]}. Leave the setting out, "
                     "or add --preload_strict=False to keep only the weights that fit."
                 )
-        if stated.get("block_size", preloaded.block_size) != preloaded.block_size or stated.keys() & {
-            "t_text",
-            "t_audio",
-        }:
-            inherited = {name: value for name, value in inherited.items() if name not in ("t_text", "t_audio")}
+        is_resized = stated.get("block_size", preloaded.block_size) != preloaded.block_size
+        if is_resized or stated.keys() & {"t_text", "t_audio"}:  # a model that reads no prompt still reads none
+            inherited = {
+                name: value for name, value in inherited.items() if name not in ("t_text", "t_audio") or not value
+            }
         if stated.keys() >= {"t_text", "t_audio"}:
             del inherited["block_size"]
         chosen = inherited | stated | {"dropout": settings.get("dropout", 0.0)}

@@ -45,9 +45,13 @@ class SegmentAttention:
                 self._masks[key] = _mask(n_queries, n_keys, window, q)
             mask = self._masks[key]
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        if mask is not None and q.is_cuda:  # CUDA's kernel for masks doesn't group queries
+        if q.is_cuda and (mask is not None or not _has_flash(q)):  # CUDA's other fused kernel doesn't group queries
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
         return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True).transpose(1, 2)
+
+
+def _has_flash(q: Tensor) -> bool:
+    return q.dtype != torch.float32 and torch.cuda.get_device_capability(q.device)[0] >= 8
 
 
 def _mask(n_queries: int, n_keys: int, window: int | None, like: Tensor) -> Tensor:

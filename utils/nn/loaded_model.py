@@ -13,6 +13,7 @@ from torch import Tensor
 
 from utils.data.batch import Batch
 from utils.data.chat import Conversation, render
+from utils.data.coding import Coding
 from utils.data.contexts import NAMES
 from utils.data.samples import Prompt, Sample
 from utils.errors import UserError
@@ -23,10 +24,19 @@ from utils.nn.stored_model import open_model
 
 
 class LoadedModel:
-    def __init__(self, path: Path, build: Callable[[GPTConfig], Any], device: torch.device, dtype: str) -> None:
+    def __init__(
+        self,
+        path: Path,
+        build: Callable[[GPTConfig], Any],
+        device: torch.device,
+        dtype: str,
+        coding: Coding | None = None,
+    ) -> None:
+        """`coding` takes the place of the model's own, which a converted checkpoint lacks."""
         stored = open_model(path).merged()
+        stored = replace(stored, coding=coding or stored.coding)
         self.path, self.config, self.coding = path, stored.config, stored.coding
-        self._device, self._dtype = device, getattr(torch, dtype)
+        self.device, self._dtype = device, getattr(torch, dtype)
         with torch.device("meta"):
             self._model = build(replace(stored.config, dropout=0.0))
         new_parameters(self._model, stored, strict=True, say=print)
@@ -40,7 +50,12 @@ class LoadedModel:
     def losses(self, batch: Batch) -> Tensor:
         """Summed cross-entropy, (rows, streams), on the CPU."""
         with self._autocast():
-            return self._model(batch.to(self._device)).cpu()
+            return self._model(batch.to(self.device)).cpu()
+
+    @property
+    def source(self) -> dict[str, str]:
+        """What a folder of samples records, so that their ids can be prepared unchanged."""
+        return {"sampled_from": str(self.path.resolve()), "coding": self.coding.fingerprint}
 
     def encode_prompt(self, text: str | Conversation) -> list[int]:
         """As preparation encodes it."""
@@ -71,6 +86,8 @@ class LoadedModel:
         kinds = {prompt.context.kind for prompt in prompts if prompt.context}
         for name in (NAMES[kind] for kind in kinds if kind and NAMES[kind] not in self.config.trained_contexts):
             say(f"warning: {self.path} wasn't pretrained with {name}, so it may not know what to do with that context")
+        if self.config.audio_streams and not self.config.t_text and any(prompt.text for prompt in prompts):
+            say(f"warning: {self.path} was trained with no prompts (suppress_text, or t_text=0), and reads none")
         if n_cut := sum(request.given.is_cut for request in requests if request.given):
             say(f"note: of {n_cut:,} contexts the model reads only as much as its training rows had room for")
         return requests
@@ -90,6 +107,11 @@ class LoadedModel:
         samples = []
         for (i, k), request, ids in zip(jobs, batch, results, strict=True):
             sample = prompts[i].fields | {"id": f"{i:05d}_{k:03d}", "prompt": prompts[i].text}
+            if self.config.audio_streams:
+                room = self.config.max_frames - (len(request.given.context) if request.given else 0)
+                sample["is_cut"] = len(ids) >= min(room, sampling.max_new_tokens or room)
+            else:
+                sample["is_cut"] = int(ids[-1, 0]) not in self.tokenizer.ends
             if request.given:
                 context, before, after, _ = request.given
                 sample |= {"context_codes": context.tolist(), "new_frames": [len(before), len(before) + len(ids)]}
@@ -106,7 +128,7 @@ class LoadedModel:
         """Add a WAV file to a sample of codes, or with no codec, a .npy file."""
         if "codes" not in sample:
             return sample
-        codec, codes = self.coding.codec, np.array(sample["codes"])
+        codec, codes = self.coding.player(len(self.config.audio_streams)), np.array(sample["codes"])
         name = f"{sample['id']}.{'wav' if codec else 'npy'}"
         with (folder / name).open("wb") as file:
             if codec:
@@ -116,4 +138,4 @@ class LoadedModel:
         return sample | {"file_name": name}
 
     def _autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self._device.type, self._dtype, enabled=self._dtype != torch.float32)
+        return torch.autocast(self.device.type, self._dtype, enabled=self._dtype != torch.float32)

@@ -66,6 +66,8 @@ def _measure(
     loss = ((totals * shares).sum() / (n_targets * shares).sum()).item()
     streams = dict(zip(examples.layout.scored_streams, (totals / n_targets.clamp(min=1)).tolist(), strict=True))
     result: dict[str, Any] = {"loss": loss, "perplexity": math.exp(min(loss, 700)), "streams": streams}
+    if models[1:]:
+        result["baseline_loss"] = ((summed[1, rows].sum(dim=0) * shares).sum() / (n_targets * shares).sum()).item()
     if not examples.layout.audio_streams:
         result["bits_per_character"] = totals.item() / math.log(2) / max(1, int(n_characters[rows].sum()))
     if examples.is_paired:

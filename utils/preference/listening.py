@@ -31,6 +31,7 @@ class Ballot:
             raise UserError("No prompt has two samples to compare. Sample with --num_samples=2 or more.")
         rng = random.Random(seed)
         self.matchups = [rng.sample(two, 2) for two in rng.sample(matchups, len(matchups))]
+        self._keys = [funcy.lmap(_key, two) for two in self.matchups]
         self._votes: list[dict[str, Any]] = []
         for number, line in enumerate(read_whole_lines(path), 1):
             try:
@@ -45,7 +46,7 @@ class Ballot:
 
     def current(self) -> int | None:
         voted = {frozenset((vote["a"], vote["b"])) for vote in self._votes}
-        return next((i for i, two in enumerate(self.matchups) if frozenset(map(_key, two)) not in voted), None)
+        return next((i for i, two in enumerate(self._keys) if frozenset(two) not in voted), None)
 
     def state(self) -> dict[str, Any]:
         """What the page shows. Nothing in it tells which sample is which."""
@@ -64,7 +65,7 @@ class Ballot:
         i = self.current()
         if n_seen != len(self._votes) or (not self._votes if choice == "undo" else i is None):
             return False
-        sides = {} if choice == "undo" else dict(zip("ab", map(_key, self.matchups[i or 0]), strict=True))
+        sides = {} if choice == "undo" else dict(zip("ab", self._keys[i or 0], strict=True))
         vote = {"format": _FORMAT, "choice": choice, **sides}
         append_lines(self._path, [vote])
         self._apply(vote)
@@ -83,7 +84,7 @@ def _key(sample: Sample) -> str:
     return f"{sample['id']}:{fingerprint(funcy.project(sample, ['prompt', 'text', 'codes', 'file_name']))[:8]}"
 
 
-def make_server(ballot: Ballot, folder: Path, port: int, on_vote: Callable[[], None]) -> ThreadingHTTPServer:
+def make_server(ballot: Ballot, folder: Path, port: int, on_vote: Callable[[str], None]) -> ThreadingHTTPServer:
     token, lock = secrets.token_urlsafe(), threading.Lock()
     page = Path(__file__).with_name("listening.html").read_text(encoding="utf-8").replace("TOKEN", token)
     clips = {
@@ -121,7 +122,7 @@ def make_server(ballot: Ballot, folder: Path, port: int, on_vote: Callable[[], N
                 return self._send(HTTPStatus.BAD_REQUEST)
             with lock:
                 if is_cast := ballot.cast(choice, n_seen):
-                    on_vote()
+                    on_vote(choice)
             return self._send_state(HTTPStatus.OK if is_cast else HTTPStatus.CONFLICT)
 
         def _is_our_host(self) -> bool:

@@ -30,7 +30,7 @@ def pair_row(chosen: Sample, rejected: Sample, source: dict[str, Any], audio_fol
             if "file_name" in sample
             else {side: sample["text"]}
         )
-        row |= {f"{side}_{name}": sample[name] for name in ("id", "reward", "codes", "ids") if name in sample}
+        row |= {f"{side}_{name}": sample[name] for name in ("id", "reward", "codes", "ids", "is_cut") if name in sample}
         if "context_codes" in sample:  # as the model read them
             row[f"{side}_codes"] = sample["context_codes"] + sample["codes"][slice(*sample["new_frames"])]
             row["context_frames"] = len(sample["context_codes"])
@@ -39,7 +39,11 @@ def pair_row(chosen: Sample, rejected: Sample, source: dict[str, Any], audio_fol
 
 def samples_of_pairs(data: Data) -> Iterator[Sample]:
     """The training rows of a folder of pairs, decoded."""
-    tokenizer, codec, split = data.coding.tokenizer, data.coding.codec, data.splits["train"]
+    tokenizer, codec, split = (
+        data.coding.tokenizer,
+        data.coding.player(1 + data.streams["coarse_n_codebooks"]),
+        data.splits["train"],
+    )
     if data.kind != "pairs":
         raise UserError(f"{data.path} holds no pairs, and a filter keeps the pairs that a reward agrees with.")
     assert tokenizer
@@ -49,11 +53,11 @@ def samples_of_pairs(data: Data) -> Iterator[Sample]:
             heard = {"audio": codec.decode(codes), "sample_rate": codec.sample_rate} if codec else {}
             yield {
                 "id": f"row {row.number}",
-                "prompt": tokenizer.decode(row.prompt),
+                "prompt": tokenizer.decode_start(row.prompt),
                 "codes": codes.tolist(),
                 **heard,
             }
         else:
             prompt, reply = row.frames[: row.spans[0, 0], 0], row.frames[row.spans[0, 0] :, 0]
             text = tokenizer.decode_continuation(reply[: len(reply) - (reply[-1] in tokenizer.ends)])
-            yield {"id": f"row {row.number}", "prompt": tokenizer.decode(prompt), "text": text}
+            yield {"id": f"row {row.number}", "prompt": tokenizer.decode_start(prompt), "text": text}

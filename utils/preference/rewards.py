@@ -107,11 +107,16 @@ def _reward_model(name: str, device: torch.device) -> _Reward:
     if not any("SequenceClassification" in kind for kind in model.config.architectures or ()):
         raise UserError(f"reward=model:{name} is no sequence classifier, so its scores would be random. Choose one.")
     model, tokenizer = model.to(device).eval(), load_from_transformers("AutoTokenizer", name, "reward")
+    marks = tokenizer.all_special_tokens if tokenizer.chat_template else []
 
     @torch.inference_mode()
     def score(sample: Sample) -> float:
         prompt, reply = sample["prompt"], _need(sample, "text", "model")
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if isinstance(prompt, str) and "prompt_ids" not in sample and any(mark in prompt for mark in marks):
+            raise UserError(
+                f"The prompt of {sample['id']} is in a chat template already. Filter the pairs before preparing them."
+            )
         if tokenizer.chat_template:
             inputs = tokenizer.apply_chat_template(
                 [*turns, {"role": "assistant", "content": reply}], return_tensors="pt"

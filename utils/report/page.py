@@ -34,7 +34,11 @@ def write_report(config: Config, ranks: Ranks, inputs: Inputs, build: Callable[.
     device = torch.device("cpu") if config.fsdp else ranks.device  # a sharded model may not fit on one GPU
     ranks.on_main(
         lambda: _write(
-            Path(config.out_dir), config, inputs, lambda path: LoadedModel(path, build, device, "float32"), is_dpo
+            Path(config.out_dir),
+            config,
+            inputs,
+            lambda path: LoadedModel(path, build, device, "float32", inputs.data.coding),
+            is_dpo,
         )
     )
 
@@ -43,8 +47,8 @@ def _write(folder: Path, config: Config, inputs: Inputs, load: Callable[[Path], 
     from utils.report import figures  # matplotlib takes a second to import, which the first step needn't wait for
 
     def cell(sample: Sample) -> dict[str, str]:
-        codec = inputs.data.coding.codec
-        if "codes" not in sample or codec is None or len(inputs.layout.audio_streams) == 1:
+        codec = inputs.data.coding.player(len(inputs.layout.audio_streams))
+        if "codes" not in sample or codec is None:
             return {"text": sample.get("text", f"{len(sample.get('codes', ()))} frames of codes")}
         wave = codec.decode(np.array(sample["codes"]))
         return {"sound": figures.sound(wave, codec.sample_rate), "image": figures.spectrogram(wave, codec.sample_rate)}
@@ -88,5 +92,6 @@ def _sample(model: LoadedModel, inputs: Inputs) -> list[Sample]:
         except UserError:  # too long for the block: others will do
             continue
     jobs = [(i, k) for i in range(min(_N_PROMPTS, len(prompts))) for k in range(_N_EACH)]
-    sampling = Sampling(max_new_tokens=_MAX_FRAMES if model.config.audio_streams else _MAX_TOKENS)
+    limit = _MAX_FRAMES if model.config.audio_streams else _MAX_TOKENS
+    sampling = Sampling(max_new_tokens=limit * (4 if model.device.type == "cuda" else 1))
     return model.sample(prompts, requests, jobs, sampling, seed=0) if jobs else []

@@ -46,12 +46,21 @@ def sample_warnings(before: list[Sample], after: list[Sample]) -> list[str]:
             f"Outputs have grown longer: from {old:.0f} to {new:.0f} tokens or frames. Check the pairs' length bias "
             "with prepare_memmap.py --inspect."
         )
+    elif (new := _share_cut(after)) > (old := _share_cut(before)) + 0.25:
+        warnings.append(
+            f"Outputs have grown longer: {new:.0%} run past this report's limit, up from {old:.0%}. Check the pairs' "
+            "length bias with prepare_memmap.py --inspect."
+        )
     if (new := _variety(after)) < 0.75 * (old := _variety(before)):
         warnings.append(
             f"Outputs have become less varied: {new:.0%} of a prompt's three-token runs are distinct, down from "
             f"{old:.0%}. Raise dpo_beta, or stop earlier."
         )
     return warnings
+
+
+def _share_cut(samples: list[Sample]) -> float:
+    return sum(sample.get("is_cut", False) for sample in samples) / len(samples)
 
 
 def _first_stream(sample: Sample) -> list[int]:

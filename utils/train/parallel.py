@@ -63,6 +63,8 @@ class ParallelModel:
         compile: bool,
     ) -> None:
         self.module, self._ranks, self._dtype = model, ranks, dtype
+        if compile:  # blocks share their code, and past this many variants of it, dynamo would run it uncompiled
+            torch._dynamo.config.recompile_limit = 64
         for block in blocks:  # replacing `forward` leaves parameter names as they are
             if compile:
                 block.forward = torch.compile(block.forward, dynamic=True)

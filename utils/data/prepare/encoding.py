@@ -123,10 +123,9 @@ class Encoder:
             raise UserError("its ids don't fit the model's vocabulary and streams. Make the pairs again with rank.py.")
         if side.prompt_ids is not None:
             return Encoded(ids, record.meta, spans=np.array([[start, len(ids)]]))
-        prompt = str(record.prompt).strip()
-        return Encoded(
-            ids, record.meta | {"text": prompt}, self.tokenizer.encode_start(prompt), np.array([[start, len(ids)]])
-        )
+        prompt, stop = str(record.prompt).strip(), max(start + 1, len(ids) - side.is_cut)  # see `audio_row`
+        spans = np.array([[start, stop]])
+        return Encoded(ids, record.meta | {"text": prompt}, self.tokenizer.encode_start(prompt), spans)
 
     def _recording(self, record: Record, clip: Clip) -> Encoded:
         assert isinstance(record.prompt, str)

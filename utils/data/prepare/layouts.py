@@ -116,7 +116,10 @@ def _sampled_parts(fields: Fields) -> _Parts:
     if f"chosen_{form}" not in fields or "coding" not in fields:
         return []
     prompt_ids, n_context = _take(fields, "prompt_ids") if form == "ids" else None, fields.pop("context_frames", 0)
-    sides = tuple(Sampled(_take(fields, f"{side}_{form}"), prompt_ids, n_context) for side in ("rejected", "chosen"))
+    sides = tuple(
+        Sampled(_take(fields, f"{side}_{form}"), prompt_ids, n_context, bool(fields.pop(f"{side}_is_cut", False)))
+        for side in ("rejected", "chosen")
+    )
     for name in ("chosen", "rejected"):
         fields.pop(name, None)
     return [(_text_or_turns(_take(fields, "prompt"), "prompt"), sides, None)]

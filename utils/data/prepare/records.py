@@ -23,6 +23,7 @@ class Sampled(NamedTuple):
     ids: list[Any]  # tokens, or frames of codes
     prompt_ids: list[int] | None  # None for audio
     n_context: int
+    is_cut: bool  # a limit ended it, and not the model
 
 
 Side = str | Conversation | Clip | Document | Sampled

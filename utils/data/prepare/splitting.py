@@ -34,10 +34,16 @@ def hold_out(
         distinct, sizes = np.unique(groups[rows], return_counts=True)
         # By hash, so that data sets with a group in common agree on its turn.
         order = np.argsort(mix(distinct + np.random.SeedSequence(seed).generate_state(1, np.uint64)))
-        n_groups = np.searchsorted(np.cumsum(sizes[order]), round(val_fraction * len(rows))) + 1
+        wanted = round(val_fraction * len(rows))
+        order = order[sizes[order] <= max(2 * wanted, sizes.min())]  # one large group mustn't take most of the data
+        n_groups = np.searchsorted(np.cumsum(sizes[order]), wanted) + 1
         held |= np.isin(groups, distinct[order[: min(int(n_groups), len(distinct) - 1)]])
+    if (originals != NONE).any() and not held.any():
+        raise UserError("Covers and shared groups link every row, so none can be held out. Add a split column.")
     if group_by and not held.any():
         raise UserError(f"Every row has the same {group_by}, so none can be held out. Choose another group_by.")
+    if len(held) * val_fraction > 10 and not val_fraction / 2 < held.mean() < val_fraction * 2:
+        how += f"; the groups are so uneven that {held.mean():.1%} of the rows are held out"
     return held, [how]
 
 
