@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 import funcy
 import torch
@@ -37,7 +38,7 @@ _Result = tuple[dict[str, float], list[float]]  # figures, and each step's loss
 
 
 def _write_pairs(source: Path, path: Path, model: Path) -> None:
-    tokenizer, pairs = load_tokenizer(model), []
+    tokenizer, pairs = load_tokenizer(model), list[dict[str, str]]()
     for row in map(json.loads, source.read_text(encoding="utf-8").splitlines()):
         if len(pairs) < 24 and all(len(tokenizer.encode_start(text)) < 512 for text in row.values()):
             prompt = split_implicit_prompt(*row.values())
@@ -60,7 +61,7 @@ def _ours(model: Path, pairs: Path, work: Path) -> _Result:
     prepared = timed(command("prepare_memmap.py", input=pairs, like=model, out_dir=work / "data", val_fraction=0))
     flags = """--gradient_accumulation_steps=1 --shuffle_data=False --learning_rate=1e-6 --lr_schedule=constant
         --warmup_iters=0 --beta2=0.999 --log_interval=1 --report=False --memory_check=False""".split()  # noqa: SIM905
-    places = {"preload_checkpoint": model, "data_dir": work / "data", "out_dir": work / "run"}
+    places: dict[str, Any] = {"preload_checkpoint": model, "data_dir": work / "data", "out_dir": work / "run"}
     job = timed(command("train_dpo.py", "config/dpo_smollm.py", *flags, **places))
 
     rows, config = read_metrics(work / "run"), open_model(model).config
@@ -76,7 +77,9 @@ def _ours(model: Path, pairs: Path, work: Path) -> _Result:
 
 def _theirs(name: str, model: Path, pairs: Path, work: Path) -> _Result:
     per_batch, environment = _TRL[name]
-    job = timed([sys.executable, "-m", "bench.trl_job", *map(str, (model, pairs, work, per_batch))], **environment)
+    job = timed(
+        [sys.executable, "-m", "bench.trl_job", *map(str, (model, pairs, work, per_batch))], environment=environment
+    )
     result = json.loads(job.output.splitlines()[-1])
     return {"steps, s": result["seconds"], "whole job, s": job.seconds, "peak GB": job.peak_gb}, result["losses"]
 

@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -127,6 +128,6 @@ def measure(
         seconds.append(time.perf_counter() - start)
         n_positions.append(batch.n_positions)
         flops.append(model.module.flops(batch))
-    rates = {"tokens_per_second": n_positions, "flops_per_second": flops}
+    rates: dict[str, Sequence[float]] = {"tokens_per_second": n_positions, "flops_per_second": flops}
     medians = {name: statistics.median(np.divide(amounts, seconds)[1:]) for name, amounts in rates.items()}
     return medians | hardware.memory_figures(device) | {"last_loss": losses[-1]}

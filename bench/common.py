@@ -6,7 +6,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,10 +29,10 @@ class Timed(NamedTuple):
     output: str
 
 
-def timed(arguments: list[str], folder: Path = ROOT, **environment: str) -> Timed:
+def timed(arguments: list[str], folder: Path = ROOT, environment: Mapping[str, str] = {}) -> Timed:
     start = time.perf_counter()
     with subprocess.Popen(
-        arguments, cwd=folder, env=os.environ | environment, stdout=subprocess.PIPE, text=True
+        arguments, cwd=folder, env={**os.environ, **environment}, stdout=subprocess.PIPE, text=True
     ) as job:
         assert job.stdout
         output, (_, job.returncode, usage) = job.stdout.read(), os.wait4(job.pid, 0)

@@ -1,6 +1,6 @@
 """The speech recipe of docs/tutorial.md: pretrain, then rounds of sample, rank and tune, then judge.
 
-$ python -m bench.speech_loop SPEECH_FOLDER WORK_FOLDER [--rounds=8] [--method=ipo|sft|shuffled]
+$ python -m bench.speech_loop SPEECH_FOLDER WORK_FOLDER [--rounds=10] [--method=ipo|sft|shuffled]
 
 SPEECH_FOLDER is the Free Spoken Digit Dataset with a metadata.csv (file_name, text, speaker). Finished stages are
 kept, so the same command goes on, more rounds can be added, and the controls share the pretrained model.
@@ -43,7 +43,7 @@ def _write_inputs(speech: Path, work: Path) -> None:
             rows.append(row | {"file_name": str(path)})
         wave, rate = soundfile.read(path)
         for copy in range(_N_AUGMENTED if take > 5 else 0):  # another speed, and another place between the frames
-            changed = np.pad(soxr.resample(wave, rate * rng.uniform(0.93, 1.07), rate), (rng.integers(320), 0))
+            changed = np.pad(soxr.resample(wave, rate * rng.uniform(0.93, 1.07), rate), (int(rng.integers(320)), 0))
             rows.append(row | {"file_name": f"clips/{path.stem}_{copy}.wav"})
             soundfile.write(work / rows[-1]["file_name"], changed.clip(-1, 1), rate)
     write_jsonl(work / "clips.jsonl", rows)
@@ -90,7 +90,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("speech", type=Path)
     parser.add_argument("work", type=Path)
-    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--method", choices=("ipo", "sft", "shuffled"), default="ipo")
     arguments = parser.parse_args()
     speech, work, started = arguments.speech.resolve(), arguments.work.resolve(), time.monotonic()

@@ -38,7 +38,6 @@ def test_tuning_follows_a_plain_training_loop(audio, dpo, reduction):
 
     by_step = torch.stack([score(reference, row)[1] for row in range(1, 24, 2)]).view(3, 4)
     threshold = by_step.amin(dim=1).max().item() + 0.02  # every step keeps a pair
-    assert by_step.max() > threshold + 0.02
     dpo |= {"data_dir": audio / "pairs", "preload_checkpoint": audio / "run", "shuffle_data": False, "min_lr": 1e-3}
     objective = {"logp_reduction": reduction, "sft_loss_scale": 0.3, "loss_clip_threshold": threshold, "dpo_beta": 2}
     run("train_dpo.py", **dpo | objective | {"batch_size": 4, "gradient_accumulation_steps": 2, "weight_decay": 0.5})
@@ -62,6 +61,7 @@ def test_tuning_follows_a_plain_training_loop(audio, dpo, reduction):
         assert logged["train/chosen_reward"] == pytest.approx(sum(chosen_rewards).item() / 4, abs=2e-5)
         assert logged["train/clipped_share"] == 1 - len(preference) / 4
         assert logged["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
+    assert any(logged["train/clipped_share"] for logged in metrics(dpo["out_dir"])[:3])
     torch.testing.assert_close(weights(dpo["out_dir"]), policy, atol=1e-4, rtol=0)
 
 

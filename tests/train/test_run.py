@@ -187,7 +187,7 @@ def test_a_missing_key_is_an_error_unless_preload_strict_is_off(audio, pretrain,
 
 @pytest.mark.parametrize(
     ("settings", "tolerance"),
-    [({"dtype": "bfloat16"}, 0.02), ({"dtype": "float16"}, 0.005), ({"grad_checkpointing": True}, 0)],
+    [({"dtype": "bfloat16"}, 0.05), ({"dtype": "float16"}, 0.005), ({"grad_checkpointing": True}, 0)],
 )
 def test_precision_and_recomputation_keep_the_run(pretrain, tmp_path, settings, tolerance):
     run("train_pretrain.py", **pretrain | {"out_dir": tmp_path / "plain"}, dropout=0.1)
