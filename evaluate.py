@@ -89,7 +89,7 @@ def _on_data(path: Path, models: list[LoadedModel], ranks: Ranks) -> dict[str, A
 
 def _on_samples(models: dict[str, LoadedModel], ranks: Ranks) -> dict[str, Any]:
     listed = read_prompts(prompt, prompts, chat, Context.of(config, Path()))
-    sampling = Sampling(temperature, top_k, top_p, guidance_scale, max_new_tokens)
+    sampling = Sampling(temperature, top_k, top_p, guidance_scale, max_new_tokens, coarse_temperature)
     rewards = Rewards(reward, ranks.device, asr_choices, whisper_seconds)
     batches = list(funcy.chunks(batch_size, [(i, k) for i in range(len(listed)) for k in range(num_samples)]))
 

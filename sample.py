@@ -36,7 +36,7 @@ _N_SHOWN = 8
 @exit_on_user_error()
 def main() -> None:
     folder, listed = Path(out_dir), read_prompts(prompt, prompts, chat, Context.of(config, Path()))
-    sampling = Sampling(temperature, top_k, top_p, guidance_scale, max_new_tokens)
+    sampling = Sampling(temperature, top_k, top_p, guidance_scale, max_new_tokens, coarse_temperature)
     with join_ranks(device, master_addr, master_port, join_timeout_seconds) as ranks:
         path = ranks.on_each_node(lambda: find_model(checkpoint, "checkpoint"))
         model = LoadedModel(path, GPT, ranks.device, pick_dtype(dtype, ranks.device))

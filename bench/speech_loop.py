@@ -1,6 +1,6 @@
 """The speech recipe of docs/tutorial.md: pretrain, then rounds of sample, rank and tune, then judge.
 
-$ python -m bench.speech_loop SPEECH_FOLDER WORK_FOLDER [--rounds=10] [--method=ipo|sft|shuffled]
+$ python -m bench.speech_loop SPEECH_FOLDER WORK_FOLDER [--rounds=12] [--method=ipo|sft|shuffled]
 
 SPEECH_FOLDER is the Free Spoken Digit Dataset with a metadata.csv (file_name, text, speaker). Finished stages are
 kept, so the same command goes on, more rounds can be added, and the controls share the pretrained model.
@@ -23,7 +23,8 @@ from bench.common import run_script
 from bench.speech_judges import WORDS, judge
 from utils.files import write_jsonl
 
-_SAMPLING: dict[str, Any] = {"temperature": 0.5, "batch_size": 270, "max_new_tokens": 30}
+# A model tuned on its own cool samples grows less varied with each round, so only the fine detail is cooled.
+_SAMPLING: dict[str, Any] = {"temperature": 1.0, "coarse_temperature": 0.2, "batch_size": 270, "max_new_tokens": 30}
 _SAMPLES_PER_PROMPT = 36
 _RANKS = torch.get_num_threads() if torch.get_num_threads() > 1 else None  # decoding keeps one core busy
 _N_AUGMENTED = 3  # copies of each clip
@@ -90,7 +91,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("speech", type=Path)
     parser.add_argument("work", type=Path)
-    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--rounds", type=int, default=12)
     parser.add_argument("--method", choices=("ipo", "sft", "shuffled"), default="ipo")
     arguments = parser.parse_args()
     speech, work, started = arguments.speech.resolve(), arguments.work.resolve(), time.monotonic()

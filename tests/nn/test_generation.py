@@ -7,6 +7,7 @@ from tests.nn.test_model import AUDIO, OPTIONS, WINDOW, random_model
 from tests.peers import save_tiny
 from utils.data.batch import Segment
 from utils.data.contexts import Given
+from utils.errors import UserError
 from utils.nn.attention import SegmentAttention
 from utils.nn.generation import Request, Sampling, choose, generate
 
@@ -79,6 +80,19 @@ def test_samples_of_one_prompt_are_independent_from_the_first_token_and_of_their
     shares = np.bincount([ids[0, 0] for ids in results], minlength=70) / 4000
     assert shares == pytest.approx((next_logits(model, [[1], [5]], "text") / 0.8).softmax(0).numpy(), abs=0.02)
     assert np.array_equal(generate(model, requests[5:8], Sampling(0.8, max_new_tokens=2), []), results[5:8])
+
+
+def test_coarse_streams_can_have_their_own_temperature():
+    model = random_model(
+        **AUDIO | {"semantic_shift_factor": 0}
+    ).eval()  # the first frame's two streams are drawn at once
+    requests = [Request([1, 5], [], [i]) for i in range(30)]
+    for temperatures, is_varied in (((1, 0), [True, False]), ((0, 1), [False, True])):
+        sampling = Sampling(temperatures[0], max_new_tokens=1, coarse_temperature=temperatures[1])
+        first_frames = np.stack([codes[0] for codes in generate(model, requests, sampling, [])])
+        assert [len(set(column)) > 1 for column in first_frames.T[:2]] == is_varied
+    with pytest.raises(UserError, match="without coarse streams"):
+        generate(random_model(), requests, sampling, [])
 
 
 @pytest.mark.parametrize(

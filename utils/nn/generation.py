@@ -1,6 +1,6 @@
 """Batched generation with a KV cache, for text and for delayed audio streams."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import funcy
@@ -12,6 +12,7 @@ from torch import Tensor
 from utils.data.batch import Segment
 from utils.data.contexts import Given
 from utils.data.layout import NOTHING, Layout, delay, undo_delay
+from utils.errors import UserError
 from utils.nn.attention import SegmentAttention
 
 
@@ -22,6 +23,11 @@ class Sampling:
     top_p: float = 1.0
     guidance_scale: float = 1.0
     max_new_tokens: int | None = None  # or frames; None: as many as fit
+    coarse_temperature: float | None = None  # None: temperature
+
+    def of_stream(self, stream: str) -> "Sampling":
+        is_own = stream.startswith("coarse") and self.coarse_temperature is not None
+        return replace(self, temperature=self.coarse_temperature or 0.0) if is_own else self
 
 
 class Request(NamedTuple):
@@ -97,6 +103,8 @@ class _Cache:
 def generate(model: Any, requests: list[Request], sampling: Sampling, text_ends: list[int]) -> list[np.ndarray]:
     """For audio, (frames, streams) of the new codes. For text, (tokens, 1), with the end if it came."""
     layout, device = model.config, next(model.parameters()).device
+    if sampling.coarse_temperature is not None and not layout.coarse_n_codebooks:
+        raise UserError("coarse_temperature has no effect on a model without coarse streams. Leave it out.")
     drafts = (
         _AudioDrafts(layout, requests, sampling)
         if layout.audio_streams
@@ -107,21 +115,21 @@ def generate(model: Any, requests: list[Request], sampling: Sampling, text_ends:
     cache = _Cache(
         [drafts.start(i % len(requests), prompt) for i, prompt in enumerate(prompts)], drafts.n_steps, device
     )
-    heads = [model.head(stream) for stream in layout.audio_streams or ["text"]]
+    heads = [(model.head(stream), sampling.of_stream(stream)) for stream in layout.audio_streams or ["text"]]
     shape = (drafts.n_steps, len(heads))
     uniforms = torch.from_numpy(np.stack([np.random.default_rng(r.seed).random(shape, np.float32) for r in requests]))
 
     hidden, live = cache.start(model), np.arange(len(requests))
     for step in range(drafts.n_steps):
         picks = []
-        for s, head in enumerate(heads):
+        for s, (head, own_sampling) in enumerate(heads):
             logits = head.logits(hidden)[:, : head.n_ids]
             if is_guided:
                 prompted, blank = logits.chunk(2)
                 logits = blank + sampling.guidance_scale * (prompted - blank)
             if not drafts.may_end(s, step):
                 logits = logits[:, :-1]
-            picks.append(choose(logits, uniforms[live, step, s].to(device), sampling))
+            picks.append(choose(logits, uniforms[live, step, s].to(device), own_sampling))
         tokens, is_going = drafts.append(live, step, torch.stack(picks, dim=1).cpu().numpy())
         if not is_going.any():
             break

@@ -11,6 +11,7 @@ chat: bool = False  # put each plain prompt into the chat template, as the user'
 num_samples: Count = 1  # for each prompt
 max_new_tokens: Count | None = None  # or frames; None: until the model ends, or its block is full
 temperature: NonNegative = 1.0  # 0 is greedy
+coarse_temperature: NonNegative | None = None  # of the coarse audio streams; None: temperature
 top_k: Whole | None = None  # draw from only so many of the likeliest ids; None or 0: all
 top_p: Portion = 1.0  # and of those, from the fewest that hold this much probability
 guidance_scale: NonNegative = 1.0  # above 1, steer away from the empty prompt; train with text_dropout for this
