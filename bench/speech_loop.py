@@ -1,6 +1,6 @@
 """The speech recipe of docs/tutorial.md: pretrain, then rounds of sample, rank and tune, then judge.
 
-$ python -m bench.speech_loop SPEECH_FOLDER WORK_FOLDER [--rounds=12] [--method=ipo|sft|shuffled]
+$ python -m bench.speech_loop SPEECH_FOLDER WORK_FOLDER [--rounds=9] [--method=ipo|sft|shuffled]
 
 SPEECH_FOLDER is the Free Spoken Digit Dataset with a metadata.csv (file_name, text, speaker). Finished stages are
 kept, so the same command goes on, more rounds can be added, and the controls share the pretrained model.
@@ -23,8 +23,9 @@ from bench.common import run_script
 from bench.speech_judges import WORDS, judge
 from utils.files import write_jsonl
 
-# A model tuned on its own cool samples grows less varied with each round, so only the fine detail is cooled.
-_SAMPLING: dict[str, Any] = {"temperature": 1.0, "coarse_temperature": 0.2, "batch_size": 270, "max_new_tokens": 30}
+_SAMPLING: dict[str, Any] = {"temperature": 0.5, "batch_size": 270, "max_new_tokens": 30}
+# For use: warmer, since tuning has sharpened the semantic stream. Chosen by the ranking model, not by the judges.
+_JUDGED = _SAMPLING | {"temperature": 0.75, "coarse_temperature": 0.2, "num_samples": 9, "seed": 0}  # no round's seed
 _SAMPLES_PER_PROMPT = 36
 _RANKS = torch.get_num_threads() if torch.get_num_threads() > 1 else None  # decoding keeps one core busy
 _N_AUGMENTED = 3  # copies of each clip
@@ -65,7 +66,8 @@ def _round(work: Path, model: Path, folder: Path, method: str, seed: int) -> Non
     places: dict[str, Any] = {"checkpoint": model, "prompts": work / "prompts.jsonl", "out_dir": samples}
     run_script("sample.py", ranks=_RANKS, **places, **_SAMPLING, num_samples=_SAMPLES_PER_PROMPT, seed=seed)
     reward: dict[str, Any] = {
-        "reward": "asr:openai/whisper-tiny",
+        "reward": f"asr:openai/whisper-tiny,{Path(__file__).with_name('speech_variety.py')}:score*0.5",
+        "min_margin": 0.2,
         "asr_choices": ",".join(WORDS),
         "whisper_seconds": 1.4,
     }
@@ -81,7 +83,7 @@ def _round(work: Path, model: Path, folder: Path, method: str, seed: int) -> Non
         "report": False,
     }
     if method == "sft":
-        same_steps = ("--batch_size=16", "--max_iters=105", "--learning_rate=3e-4", "--last_codebook_weight=0")
+        same_steps = ("--batch_size=16", "--epochs=2", "--learning_rate=3e-4", "--last_codebook_weight=0")
         run_script("train_pretrain.py", *same_steps, **places, weight_decay=0, log_interval=50)
     else:
         run_script("train_dpo.py", "config/dpo_speech_loop.py", **places)
@@ -91,7 +93,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("speech", type=Path)
     parser.add_argument("work", type=Path)
-    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--method", choices=("ipo", "sft", "shuffled"), default="ipo")
     arguments = parser.parse_args()
     speech, work, started = arguments.speech.resolve(), arguments.work.resolve(), time.monotonic()
@@ -110,7 +112,7 @@ def main() -> None:
 
     for label, run in {"pretrained": first, f"{arguments.rounds} rounds of {arguments.method}": model}.items():
         places: dict[str, Any] = {"checkpoint": run, "prompts": work / "prompts.jsonl", "out_dir": run / "judged"}
-        run_script("sample.py", ranks=_RANKS, **places, **_SAMPLING, num_samples=9, seed=0)  # a seed that no round has
+        run_script("sample.py", ranks=_RANKS, **places, **_JUDGED)
         print(f"{label}: {judge(run / 'judged', speech)}", flush=True)
     print(f"with the judging, {(time.monotonic() - started) / 60:.1f} minutes")
 
