@@ -1,6 +1,6 @@
 """The speech recipe of docs/tutorial.md: pretrain, then rounds of sample, rank and tune, then judge.
 
-$ python -m bench.speech_loop SPEECH_FOLDER WORK_FOLDER [--rounds=9] [--method=ipo|sft|shuffled]
+$ python -m bench.speech_loop SPEECH_FOLDER WORK_FOLDER [--rounds=11] [--method=ipo|sft|shuffled]
 
 SPEECH_FOLDER is the Free Spoken Digit Dataset with a metadata.csv (file_name, text, speaker). Finished stages are
 kept, so the same command goes on, more rounds can be added, and the controls share the pretrained model.
@@ -23,10 +23,9 @@ from bench.common import run_script
 from bench.speech_judges import WORDS, judge
 from utils.files import write_jsonl
 
-_SAMPLING: dict[str, Any] = {"temperature": 0.5, "batch_size": 270, "max_new_tokens": 30}
-# For use: warmer, since tuning has sharpened the semantic stream. Chosen by the ranking model, not by the judges.
-_JUDGED = _SAMPLING | {"temperature": 0.75, "coarse_temperature": 0.2, "num_samples": 9, "seed": 0}  # no round's seed
-_SAMPLES_PER_PROMPT = 36
+_SAMPLING: dict[str, Any] = {"batch_size": 270, "max_new_tokens": 30}
+# Chosen by the ranking model, not by the judges.
+_JUDGED = _SAMPLING | {"temperature": 0.95, "coarse_temperature": 0.3, "num_samples": 9, "seed": 0}  # no round's seed
 _RANKS = torch.get_num_threads() if torch.get_num_threads() > 1 else None  # decoding keeps one core busy
 _N_AUGMENTED = 3  # copies of each clip
 
@@ -61,19 +60,21 @@ def _shuffle_sides(path: Path, seed: int) -> None:
     write_jsonl(path, rows)
 
 
-def _round(work: Path, model: Path, folder: Path, method: str, seed: int) -> None:
+def _round(work: Path, model: Path, folder: Path, method: str, number: int) -> None:
     samples, data = folder / "samples", folder / "data"
     places: dict[str, Any] = {"checkpoint": model, "prompts": work / "prompts.jsonl", "out_dir": samples}
-    run_script("sample.py", ranks=_RANKS, **places, **_SAMPLING, num_samples=_SAMPLES_PER_PROMPT, seed=seed)
+    temperature = min(0.8, 0.5 + 0.025 * (number - 1))  # each round sharpens the semantic stream
+    draws: dict[str, Any] = {"temperature": temperature, "coarse_temperature": 0.5, "num_samples": 36, "seed": number}
+    run_script("sample.py", ranks=_RANKS, **places, **_SAMPLING, **draws)
     reward: dict[str, Any] = {
         "reward": f"asr:openai/whisper-tiny,{Path(__file__).with_name('speech_variety.py')}:score*0.5",
         "min_margin": 0.2,
         "asr_choices": ",".join(WORDS),
         "whisper_seconds": 1.4,
     }
-    run_script("rank.py", samples=samples, **reward, pairs_per_prompt=round(0.4 * _SAMPLES_PER_PROMPT))
+    run_script("rank.py", samples=samples, **reward, pairs_per_prompt=10)
     if method == "shuffled":
-        _shuffle_sides(samples / "pairs.jsonl", seed)
+        _shuffle_sides(samples / "pairs.jsonl", number)
     run_script("prepare_memmap.py", input=samples / "pairs.jsonl", out_dir=data, val_fraction=0)
     places = {
         "data_dir": data,
@@ -83,7 +84,13 @@ def _round(work: Path, model: Path, folder: Path, method: str, seed: int) -> Non
         "report": False,
     }
     if method == "sft":
-        same_steps = ("--batch_size=16", "--epochs=2", "--learning_rate=3e-4", "--last_codebook_weight=0")
+        same_steps = (
+            "--batch_size=16",
+            "--epochs=3",
+            "--warmup_iters=10",
+            "--learning_rate=3e-4",
+            "--last_codebook_weight=0",
+        )
         run_script("train_pretrain.py", *same_steps, **places, weight_decay=0, log_interval=50)
     else:
         run_script("train_dpo.py", "config/dpo_speech_loop.py", **places)
@@ -93,7 +100,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("speech", type=Path)
     parser.add_argument("work", type=Path)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--method", choices=("ipo", "sft", "shuffled"), default="ipo")
     arguments = parser.parse_args()
     speech, work, started = arguments.speech.resolve(), arguments.work.resolve(), time.monotonic()
@@ -106,7 +113,7 @@ def main() -> None:
     for number in range(1, arguments.rounds + 1):
         folder = work / f"{arguments.method}_{number}"
         if not (folder / "run" / "model").exists():
-            _round(work, model, folder, arguments.method, seed=number)
+            _round(work, model, folder, arguments.method, number)
         model = folder / "run"
     print(f"training took {(time.monotonic() - started) / 60:.1f} minutes", flush=True)
 
