@@ -1,4 +1,4 @@
-# Songs in windows of 30 s, on one GPU of 24 GB. See the estimate with --dry_run=True.
+# Songs in windows of 30 s, on one GPU of 24 GB. See the estimate with --dry_run=True --dtype=bfloat16.
 # python prepare_memmap.py --input=songs/ --window_seconds=30 --codebook_size=1024 --tokenizer=bpe --out_dir=data/songs
 data_dir = "data/songs"
 out_dir = "out/songs"

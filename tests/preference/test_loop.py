@@ -159,7 +159,7 @@ def test_reranking_gives_the_plain_models_top_1_and_reciprocal_rank(text, tmp_pa
     config, candidates = open_model(text / "run" / "model").config, [" cat", " zzq", " dog", " the"]
     totals = [sum(plain.text_losses(weights(text / "run"), config, [*b"a", *c.encode()], 1)[0]) for c in candidates]
     best, _, third, _ = np.argsort(totals).tolist()
-    rows = [{"context": "a", "candidates": candidates, "answer": answer} for answer in (best, candidates[third])]
+    rows = [{"context": "a", "candidates": candidates, "answer": answer} for answer in (1.0 * best, candidates[third])]
     result = evaluate(checkpoint=text / "run", eval_tasks=write_jsonl(tmp_path / "t.jsonl", rows).name)["t.jsonl"]
     assert (result["top_1"]["value"], result["mean_reciprocal_rank"]) == (0.5, pytest.approx((1 + 1 / 3) / 2))
 

@@ -86,11 +86,12 @@ def reranking_task(fields: Fields) -> tuple[str, list[str], int]:
     answer = _take(fields, "label" if "label" in fields else "answer")
     if isinstance(answer, str) and compose_accents(answer) in candidates:
         return context, candidates, candidates.index(compose_accents(answer))
-    if not str(answer).isdecimal() or int(answer) >= len(candidates):
+    place = str(answer).removesuffix(".0")  # as pandas may write a whole number
+    if not place.isdecimal() or int(place) >= len(candidates):
         raise UserError(
             f"the answer {answer!r:.40} is neither a candidate nor a place from 0 to {len(candidates) - 1}."
         )
-    return context, candidates, int(answer)
+    return context, candidates, int(place)
 
 
 def lacks_a_prompt(fields: Fields, record: Record) -> bool:
