@@ -36,12 +36,14 @@ def curves(rows: Sequence[dict[str, float]]) -> Iterator[tuple[str, str]]:
         axes = figure.add_subplot(xlabel="step")
         for name in shown:
             points = np.array([(row["iter"], row[name]) for row in rows if row.get(name) is not None]).reshape(-1, 2)
+            label = name.partition("loss_")[2] if "stream" in title else name  # a long legend would hide the curves
             style = ".-" if name.startswith(("val", "full", "eval")) or len(points) == 1 else "-"
-            axes.plot(*points.T, style, linewidth=1.2, alpha=0.6 if name.startswith("train") else 1, label=name)
+            axes.plot(*points.T, style, linewidth=1.2, alpha=0.6 if name.startswith("train") else 1, label=label)
         axes.grid(alpha=0.25)
+        axes.yaxis.set_major_formatter("{x:g}")  # a shared power of ten would lie outside the picture
         if len(shown) > 1:
-            for label in axes.legend(fontsize=7, ncols=1 + len(shown) // 6).get_texts():
-                label.set_parse_math(False)  # a data set's name may hold a dollar sign
+            for text in axes.legend(fontsize=7, ncols=1 + len(shown) // 6).get_texts():
+                text.set_parse_math(False)  # a data set's name may hold a dollar sign
         yield title, _png(figure)
 
 

@@ -16,7 +16,7 @@ import torch
 
 from utils.errors import UserError
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from malloc.h
 # Dense 16-bit TFLOP/s, by the names that CUDA reports. The first match counts.
 _PEAK_TFLOPS = {
     "H100 PCIe": 756,
@@ -31,14 +31,16 @@ _PEAK_TFLOPS = {
 }
 
 
-def tune(device: torch.device, dtype: str) -> None:
+def tune(device: torch.device, dtype: str, is_sharded: bool = False) -> None:
     if device.type == "cuda" and dtype != "float32":  # float32 is asked for by those who want its precision
         torch.set_float32_matmul_precision("high")
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        # Keep freed memory: malloc would hand every large tensor back, and fault its pages in again on each step.
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, -1)
+        if is_sharded:  # FSDP's gathered weights would leave holes in the heap as large as all that it saves
+            mallopt(_M_MMAP_THRESHOLD, 1 << 17)
+        else:  # keep freed memory: malloc would hand every large tensor back, and fault it in again on each step
+            mallopt(_M_MMAP_MAX, 0)
+            mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def device_name(device: torch.device) -> str:

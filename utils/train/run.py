@@ -46,7 +46,7 @@ def start_run(config: Config, ranks: Ranks, task: Task) -> Iterator["Run"]:
     if config.dry_run:
         ranks.say(plan.estimate(task, config.grad_checkpointing) + "\ndry run: nothing was trained or written")
         raise SystemExit(0)
-    hardware.tune(ranks.device, plan.dtype)
+    hardware.tune(ranks.device, plan.dtype, is_sharded=plan.n_shards > 1)
     folder = RunFolder(Path(config.out_dir))
     with ExitStack() as cleanup:
         signals = cleanup.enter_context(catch_stop_signals())

@@ -9,7 +9,8 @@ from utils.data.prepare.tables import open_text
 from utils.data.tokenizer import compose_accents
 from utils.errors import UserError
 
-_PIECE = 1 << 16  # characters
+_PIECE = 1 << 13  # characters. The tokenizer is slower on longer ones, whose working memory it faults in each time
+_MAX_PIECE = 1 << 16  # where text with no word's end is cut
 _PIECE_END = re.compile(r".*\w(?= )|.*\w(?=\s)", re.DOTALL)  # tokenizers don't merge across a word's end
 
 
@@ -31,8 +32,7 @@ def pieces_of_document(document: Document, encoding: str | None) -> Iterator[str
         if i * _PIECE >= stop:
             break
         rest += block[max(0, start - i * _PIECE) : stop - i * _PIECE]
-        if len(rest) > _PIECE:
-            match = _PIECE_END.match(rest)
+        if len(rest) > _PIECE and ((match := _PIECE_END.match(rest)) or len(rest) > _MAX_PIECE):
             cut = match.end() if match else len(rest)
             yield compose_accents(rest[:cut])
             rest = rest[cut:]
