@@ -1,4 +1,4 @@
-# The quickest way found to nanoGPT's CPU result, a validation loss of 1.886.
+# A smaller model and a shorter run, for the race to nanoGPT's validation loss in bench/against_nanogpt.py.
 # python prepare_memmap.py --input=tinyshakespeare.txt --tokenizer=char --out_dir=data/shakespeare
 data_dir = "data/shakespeare"
 out_dir = "out/shakespeare_quick"
