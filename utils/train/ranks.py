@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -26,7 +27,12 @@ class Ranks:
     rank: int = 0
     size: int = 1
     nodes: list[int] = field(default_factory=lambda: [0])  # of each rank
-    control: Any = None  # a gloo group, for all but tensors of the model
+    _control: Callable[[], Any] = lambda: None  # a weak reference, so that destroying the group ends its threads
+
+    @property
+    def control(self) -> Any:
+        """A gloo group, for all but tensors of the model."""
+        return self._control()
 
     @property
     def is_main(self) -> bool:
@@ -102,18 +108,20 @@ def join_ranks(device: str, master_addr: str | None, master_port: int | None, ti
     store = _meet(rank, size, master_addr, master_port, timeout)
     backend = "nccl" if ranks.device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_STEP_TIMEOUT)
-    ranks = replace(ranks, control=dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT))
+    ranks = replace(ranks, _control=weakref.ref(dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT)))
     ranks = replace(ranks, nodes=ranks.gather(node))
     if "OMP_NUM_THREADS" not in os.environ:  # as torchrun does; srun doesn't
         torch.set_num_threads(max(1, min(torch.get_num_threads(), (os.cpu_count() or 1) // len(ranks.on_this_node))))
     try:
         yield ranks
+        ranks.gather(None)
     except RuntimeError as error:
         if not _LOST_PEER.search(str(error)):
             raise
         # A traceback from every bystander would bury the one that matters.
         raise SystemExit(f"rank {rank} of {size} stops, because another rank failed or was killed") from None
-    ranks.gather(None)
+    finally:  # a gloo thread that frees its last tensor while Python shuts down aborts the process
+        dist.destroy_process_group(ranks.control)
     dist.destroy_process_group()
 
 
