@@ -11,6 +11,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from utils.data.batch import Batch
 from utils.nn.architecture import GPTConfig
@@ -25,6 +26,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "relu": F.relu,
 }
+_WORTH_RECOMPUTING = 1 << 19  # values in an MLP's hidden layer
 
 
 class _RMSNorm(nn.RMSNorm):
@@ -82,7 +84,14 @@ class _MLP(nn.Module):
         self.down_proj = nn.Linear(config.d_mlp, config.n_embd, config.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
+        gate, up = self.gate_proj(x), self.up_proj(x)
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled() or gate.numel() < _WORTH_RECOMPUTING:
+            return self._gated(gate, up)
+        # Halves what the MLP keeps. The backward pass repeats only the gating: it stops before down_proj.
+        return checkpoint(self._gated, gate, up, use_reentrant=False)
+
+    def _gated(self, gate: Tensor, up: Tensor) -> Tensor:
+        return self.down_proj(self.activation(gate) * up)
 
 
 class _Block(nn.Module):
@@ -170,7 +179,7 @@ class GPT(nn.Module):
     def activation_bytes(self, batch: Batch, bytes_per_value: int, grad_checkpointing: bool) -> int:
         """A rough count of what the backward pass keeps."""
         config = self.config
-        values = 4 * config.d_mlp + (3 * config.n_head + 2 * config.n_kv_head) * config.d_head + 2 * config.n_embd
+        values = 2 * config.d_mlp + (3 * config.n_head + 2 * config.n_kv_head) * config.d_head + 2 * config.n_embd
         block = values * bytes_per_value + 4 * config.n_embd * 4
         kept = config.n_layer * config.n_embd * 4 + block if grad_checkpointing else config.n_layer * block
         n_logits = sum(listed.shape[1] * self._n_ids[s] for s, listed in batch.targets.items())
