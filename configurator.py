@@ -60,6 +60,11 @@ class Config(dict[str, Any]):
             raise AttributeError(name)
         return self[name]
 
+    def over(self, stored: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+        """These settings, where a preloaded model's value comes before a default, and after what the user gave."""
+        merged = {**self, **stored, **{name: self[name] for name in self.given if self[name] is not None}}
+        return {name: merged[name] for name in names if merged.get(name) is not None}
+
     def refuse(self, names: Iterable[str], reason: str) -> None:
         """Stop if any of these settings was given, since it would be ignored."""
         if given := [name for name in names if name in self.given]:

@@ -3,6 +3,7 @@
 $ python evaluate.py --checkpoint=out/pretrain --data_dir=data/demo
 $ python evaluate.py --checkpoint=out/shakespeare --eval_tasks=contexts.jsonl
 $ python evaluate.py --checkpoint=out/dpo_ipo_beta5.0 --baseline=out/pretrain --prompts=data/demo/pairs --reward=pitch
+$ python evaluate.py --checkpoint=out/decision --data_dir=rows.csv --out_dir=out/predictions
 """
 
 import json
@@ -17,10 +18,15 @@ from configurator import NonNegative, Positive, configure
 from model import GPT
 from utils.data.contexts import Context
 from utils.data.folder import hash_shards, open_data
+from utils.data.prepare.layouts import renames_of
 from utils.data.samples import FORMAT, Sample, read_prompts
+from utils.decision.decider import Scorer
+from utils.decision.evaluation import evaluate_tables
+from utils.decision.questions import FIELDS, find_tables
 from utils.errors import UserError, exit_on_user_error
 from utils.files import read_json, write_json, write_jsonl
 from utils.nn.architecture import settle_architecture
+from utils.nn.families import require_family
 from utils.nn.generation import Sampling
 from utils.nn.loaded_model import LoadedModel
 from utils.nn.sampling_settings import *
@@ -34,9 +40,9 @@ from utils.train.ranks import Ranks, join_ranks
 # models and output
 checkpoint: str = "out/pretrain"  # a run, model folder, .pt file or hub id
 baseline: str | None = None  # another: for win rate under a reward, and for reward accuracy on pairs
-out_dir: str | None = None  # gets evaluation.json, and both models' samples; None: only print
+out_dir: str | None = None  # gets evaluation.json, and samples or predictions; None: only print
 # loss
-data_dir: str | None = None  # a data folder
+data_dir: str | None = None  # a data folder; or for a decision model, a file of rows
 split: Literal["val", "train"] = "val"  # all of it is read
 block_size: Count | None = None  # positions in a row; None: the model's
 semantic_codebook_weight: Positive = 4.0  # of the semantic streams, against the coarse ones
@@ -44,6 +50,9 @@ last_codebook_weight: NonNegative = 0.5  # weights fall from 1 to this within ea
 # reranking
 eval_tasks: list[str] | None = None  # files of rows with context, candidates and answer
 logp_reduction: Literal["mean", "sum"] = "sum"  # a candidate's log-probability, over its tokens
+# a decision model's rows
+columns: dict[str, str] | None = None  # for other field names: state=THEIR_NAME,label=THEIR_NAME
+encoding: str | None = None  # None: UTF-8
 
 config = configure(globals())
 _FOR_SAMPLES = ["prompt", "prompts", "chat", *Context._fields, "num_samples", "seed", *vars(Sampling())]
@@ -55,6 +64,9 @@ def main() -> None:
     with join_ranks(device, master_addr, master_port, join_timeout_seconds) as ranks:
         names = {"checkpoint": checkpoint} | ({"baseline": baseline} if baseline else {})
         paths = [ranks.on_each_node(funcy.partial(find_model, name, setting)) for setting, name in names.items()]
+        if require_family(paths[0], "gpt", "decision") == "decision":
+            return _on_questions(paths[0], ranks)
+        config.refuse(["columns", "encoding"], f"{paths[0]} is no decision model")
         models = [LoadedModel(path, GPT, ranks.device, pick_dtype(dtype, ranks.device)) for path in paths]
         results: dict[str, Any] = dict(names)
         if out_dir and ranks.is_main and not (Path(out_dir) / "evaluation.json").exists():
@@ -68,6 +80,20 @@ def main() -> None:
         ranks.say(json.dumps(results, indent=2))
         if out_dir and ranks.is_main:
             write_json(Path(out_dir) / "evaluation.json", {"format": 1, **results})
+
+
+def _on_questions(path: Path, ranks: Ranks) -> None:
+    unread = ["baseline", "split", "block_size", "semantic_codebook_weight", "last_codebook_weight", "batch_size"]
+    config.refuse([*unread, "eval_tasks", "reward"], f"{path} is a decision model")
+    scorer, tables = Scorer(str(path), ranks.device, pick_dtype(dtype, ranks.device)), find_tables(config.data_dir)
+    out = Path(out_dir) / "predictions.jsonl" if out_dir else None
+    if out and out.exists() and not out.with_name("evaluation.json").exists():
+        raise UserError(f"{out} is in the way, and evaluate.py didn't write it. Use a new out_dir.")
+    results = evaluate_tables(scorer, scorer.reader(renames_of(columns, FIELDS), encoding), tables, out, ranks)
+    if out or results["labelled_rows"]:
+        ranks.say(json.dumps(results, indent=2))
+    if out and ranks.is_main:
+        write_json(out.with_name("evaluation.json"), {"format": 1, "checkpoint": checkpoint, **results})
 
 
 def _on_data(path: Path, models: list[LoadedModel], ranks: Ranks) -> dict[str, Any]:

@@ -135,9 +135,11 @@ class GPT(nn.Module):
         heads = {stream: self.head(stream) for stream in batch.targets}
         return summed_cross_entropy(hidden, heads, batch.targets, batch.n_rows, z_loss_scale)
 
-    def hidden(self, tokens: Tensor, position_ids: Tensor, attend: _Attend) -> Tensor:
-        """(T, input streams) -> (T, C). A stream adds nothing where its token is -1."""
+    def hidden(self, tokens: Tensor, position_ids: Tensor, attend: _Attend, seen: Tensor | None = None) -> Tensor:
+        """(T, input streams) -> (T, C). A negative token adds nothing; given `seen`, text token -1 - i adds seen[i]."""
         x = torch.zeros(len(tokens), self.config.n_embd, device=tokens.device)
+        if seen is not None:
+            x = x + F.embedding((-1 - tokens[:, 0]).clamp(min=0), seen) * (tokens[:, :1] < 0)
         for ids, embedding in zip(tokens.T, self.embeddings.values(), strict=True):
             x = x + embedding(ids.clamp(min=0)) * (ids >= 0)[:, None]
         x = self.dropout(x * self.config.embed_scale_factor)

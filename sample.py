@@ -1,6 +1,7 @@
 """Sample text or audio from a model, into a folder that rank.py can turn into pairs.
 
 $ python sample.py --checkpoint=out/pretrain --prompt="C E G A" --num_samples=4
+$ python sample.py --checkpoint=out/vlm_stage2 --image=photo.jpg --prompt="What is shown?" --temperature=0
 $ torchrun --nproc_per_node=2 sample.py --checkpoint=out/speech --prompts=prompts.txt --num_samples=50
 """
 
@@ -16,18 +17,23 @@ from utils.data.contexts import Context
 from utils.data.samples import FORMAT, Sample, finished_ids, read_prompts
 from utils.errors import UserError, exit_on_user_error
 from utils.files import append_lines, fingerprint, read_json, sole_writer, write_json
+from utils.nn.families import require_family
 from utils.nn.generation import Sampling
 from utils.nn.loaded_model import LoadedModel
 from utils.nn.sampling_settings import *
-from utils.nn.stored_model import find_model, hash_weights
+from utils.nn.stored_model import find_model
 from utils.progress_bar import progress_bar
 from utils.train.parallel import pick_dtype
 from utils.train.ranks import join_ranks
+from utils.vision.answering import Answerer, with_media
 
 # model and output
 checkpoint: str = "out/pretrain"  # a run, model folder, .pt file or hub id
 out_dir: Template = "out/samples"  # gets samples.jsonl, and for audio, a file for each sample
 overwrite: bool = False  # discard the samples in out_dir
+# for a vision-language model; or a field of that name in the file of prompts
+image: str | None = None  # what every prompt asks about
+video: str | None = None  # likewise
 
 config = configure(globals())
 _N_SHOWN = 8
@@ -39,18 +45,21 @@ def main() -> None:
     sampling = Sampling(temperature, top_k, top_p, guidance_scale, max_new_tokens, coarse_temperature)
     with join_ranks(device, master_addr, master_port, join_timeout_seconds) as ranks:
         path = ranks.on_each_node(lambda: find_model(checkpoint, "checkpoint"))
-        model = LoadedModel(path, GPT, ranks.device, pick_dtype(dtype, ranks.device))
-        requests = model.requests(listed, ranks.say)
+        if require_family(path, "gpt", "foveated", "image-text") == "gpt":
+            config.refuse(["image", "video"], f"{path} is no vision-language model")
+            model: LoadedModel | Answerer = LoadedModel(path, GPT, ranks.device, pick_dtype(dtype, ranks.device))
+        else:
+            listed = with_media(listed, image, video, Path(prompts or "").parent)
+            model = Answerer(path, GPT, ranks.device, pick_dtype(dtype, ranks.device))
+        requests: Any = model.requests(listed, ranks.say)
         identity = vars(sampling) | {
             "seed": seed,
-            "the prompts": fingerprint(
-                [[r.prompt, r.given and [part.tolist() for part in r.given[:3]]] for r in requests]
-            ),
+            "the prompts": model.fingerprint(requests),
             "the prompts' columns": fingerprint(json.dumps([[one.text, one.fields] for one in listed], default=str)),
-            "the weights in checkpoint": ranks.on_main(lambda: hash_weights(path)),
+            "the weights in checkpoint": ranks.on_main(model.hash_weights),
         }
         with sole_writer(folder, active=ranks.is_main):
-            done = ranks.on_main(lambda: _open_folder(folder, model, identity))
+            done = ranks.on_main(lambda: _open_folder(folder, model.source, identity))
             jobs = [(i, k) for i in range(len(listed)) for k in range(num_samples) if f"{i:05d}_{k:03d}" not in done]
             if done:
                 ranks.say(f"{len(done):,} samples are there already")
@@ -69,7 +78,7 @@ def main() -> None:
         ranks.say(f"{len(done) + len(jobs):,} samples are in {folder / 'samples.jsonl'}")
 
 
-def _open_folder(folder: Path, model: LoadedModel, identity: dict[str, Any]) -> set[str]:
+def _open_folder(folder: Path, source: dict[str, str], identity: dict[str, Any]) -> set[str]:
     """Return the ids of the samples that an earlier attempt finished."""
     path = folder / "config.json"
     saved = read_json(path).get("sampling") if path.exists() else None
@@ -88,7 +97,7 @@ def _open_folder(folder: Path, model: LoadedModel, identity: dict[str, Any]) -> 
             f"{folder} holds samples made with other settings ({', '.join(changed)}). Use a new out_dir, or add "
             "--overwrite=True to discard them."
         )
-    write_json(path, {"format": FORMAT, **config, **model.source, "sampling": identity})
+    write_json(path, {"format": FORMAT, **config, **source, "sampling": identity})
     return finished_ids(folder)
 
 

@@ -15,11 +15,11 @@ from model import GPT
 from utils.data.batch import Batch
 from utils.errors import UserError, exit_on_user_error
 from utils.gpt_other_names import OTHER_NAMES, PRETRAINING_ONLY, apply_other_names
+from utils.gpt_report import write_report
 from utils.gpt_task import Inputs, open_inputs
 from utils.preference.losses import REFERENCE_FREE, LossType, check_loss_settings, log_probabilities, preference_loss
 from utils.preference.metrics import reward_metrics
 from utils.preference.reference import NoReference, Reference, load_reference, mean_losses
-from utils.report.page import write_report
 from utils.train.interfaces import Mean
 from utils.train.ranks import Ranks, join_ranks
 from utils.train.run import Run, start_run
@@ -129,7 +129,10 @@ def _reference(run: Run, ranks: Ranks, inputs: Inputs) -> Reference | NoReferenc
         return NoReference()
     depends_on = inputs.start | {"data": inputs.data.fingerprint}
     folder, rows = Path(cache_dir or inputs.data.path), eval_loss_batch_size or batch_size
-    return load_reference(run, ranks, inputs.splits, depends_on, folder, model_cache_loss_name, rows)
+    streams = inputs.layout.scored_streams
+    return load_reference(
+        run, ranks, inputs.splits, streams, run.model, depends_on, folder, model_cache_loss_name, rows
+    )
 
 
 def _check_settings() -> None:

@@ -13,9 +13,9 @@ from model import GPT
 from utils.data.batch import Batch
 from utils.errors import exit_on_user_error
 from utils.gpt_other_names import OTHER_NAMES, apply_other_names
+from utils.gpt_report import write_report
 from utils.gpt_task import open_inputs
 from utils.preference.evaluation import bits_per_character
-from utils.report.page import write_report
 from utils.train.interfaces import Mean
 from utils.train.ranks import join_ranks
 from utils.train.run import start_run

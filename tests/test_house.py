@@ -5,6 +5,7 @@ import graphlib
 
 from tests.helpers import ROOT
 
+WINGS = ("utils.vision", "utils.decision")
 FILES = {
     ".".join(p.relative_to(ROOT).with_suffix("").parts): p for p in [*ROOT.glob("*.py"), *ROOT.glob("utils/**/*.py")]
 }
@@ -22,7 +23,7 @@ def imports_of(module):
 
 
 def floor(module):
-    if module == "model" or module.startswith(("utils.preference", "utils.gpt", "utils.report")):
+    if module == "model" or module.startswith(("utils.preference", "utils.gpt", "utils.report", *WINGS)):
         return 1
     return 0 if module == "configurator" or module.startswith("utils") else 2
 
@@ -39,14 +40,19 @@ def test_the_machinery_knows_no_model():
         assert not [name for name in imports_of(module) if name.startswith(("utils.nn", "utils.audio"))], module
 
 
+def test_nothing_else_in_utils_imports_a_model_familys_wing():
+    for wing in WINGS:
+        for module in (name for name in FILES if name.startswith("utils") and not name.startswith(wing)):
+            assert not [name for name in imports_of(module) if name.startswith(wing)], module
+
+
 def test_there_are_no_cycles():
     assert len(list(graphlib.TopologicalSorter({m: imports_of(m) for m in FILES}).static_order())) == len(FILES)
 
 
-def test_a_setting_that_both_trainers_have_has_one_type():
-    def types(script):
-        nodes = ast.parse(FILES[script].read_text()).body
-        return {node.target.id: ast.unparse(node.annotation) for node in nodes if isinstance(node, ast.AnnAssign)}
-
-    pretrain, dpo = types("train_pretrain"), types("train_dpo")
-    assert {name: pretrain[name] for name in dpo if name in pretrain}.items() <= dpo.items()
+def test_a_setting_that_several_trainers_have_has_one_type():
+    types = {}
+    for script in (name for name in FILES if name.startswith("train_")):
+        for node in (node for node in ast.parse(FILES[script].read_text()).body if isinstance(node, ast.AnnAssign)):
+            annotation = ast.unparse(node.annotation)
+            assert types.setdefault(node.target.id, annotation) == annotation, (script, node.target.id)

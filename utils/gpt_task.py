@@ -18,7 +18,7 @@ from utils.data.selection import describe_filter, examples_of, parse_weights, re
 from utils.data.staging import stage_share
 from utils.data.windows import Windows
 from utils.errors import UserError
-from utils.files import fingerprint, read_json
+from utils.files import fingerprint
 from utils.gpt_other_names import OTHER_NAMES, PRETRAINING_ONLY, check_other_names, refuse_unadopted
 from utils.gpt_transforms import Transforms, trained_contexts
 from utils.hub import is_hub_id
@@ -29,6 +29,7 @@ from utils.nn.scoring import sum_dtype
 from utils.nn.start import choose_trained, new_parameters, starting_weight
 from utils.nn.stored_model import StoredModel, find_model, hash_weights, open_model
 from utils.preference.reranking import reranking_benchmark
+from utils.train.folder import lineage
 from utils.train.interfaces import Task
 from utils.train.ranks import Ranks
 
@@ -101,7 +102,7 @@ def open_inputs(config: Config, ranks: Ranks, build: Callable[..., Any], paired:
         config = Config(config | dict.fromkeys(unused, False))
     is_staged = bool(config.local_data_shard_dir) and not config.dry_run
     local = _stage(data, Path(config.local_data_shard_dir), config.allow_data_shard_reuse, ranks) if is_staged else data
-    started_from = ranks.on_main(lambda: _lineage(config, origin, weights, architecture.stage))
+    started_from = ranks.on_main(lambda: lineage(config, origin, weights=weights, stage=architecture.stage))
     # A later stage of pretraining doesn't meet the rows in the order, or with the draws, of an earlier one.
     data_seed = config.seed + (0 if paired else architecture.stage << 32)
     train, val, data_identity = _examples(config, ranks, data, local, layout, paired, data_seed)
@@ -206,20 +207,6 @@ def _settle_adapter(config: Config, stored: StoredModel | None) -> Adapter | Non
 
 def _stage(data: Data, local_dir: Path, reuse: bool, ranks: Ranks) -> Data:
     return open_data(*ranks.on_each_node(lambda: stage_share(data, local_dir, ranks.node, ranks.n_nodes, reuse)))
-
-
-def _lineage(config: Config, origin: Path | None, weights: str | None, stage: int) -> dict[str, Any] | None:
-    if origin is None:
-        return None
-    record = origin.parent / "config.json"
-    earlier = read_json(record).get("run", {}) if origin.name in ("model", "best") and record.exists() else {}
-    return {
-        "checkpoint": config.preload_checkpoint,
-        "weights": weights,
-        "run_id": earlier.get("id"),
-        "with_optimizer": config.preload_optimizer,
-        "stage": stage,
-    }
 
 
 def _task_files(config: Config) -> list[str]:

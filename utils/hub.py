@@ -4,6 +4,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+
 from utils.errors import UserError
 from utils.extras import require
 
@@ -23,11 +25,7 @@ def is_hub_id(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w-]*/\w[\w.-]*", name)) and owner not in ("out", "data") and not Path(owner).exists()
 
 
-def load_from_transformers(kind: str, name: str, setting: str, **options: Any) -> Any:
-    """`kind` is one of its Auto classes. Only safetensors weights are read, and no code."""
-    transformers = require("transformers", f"{setting}={name}")
-    transformers.logging.set_verbosity_error()  # it would list every weight that this use leaves out
-    transformers.logging.disable_progress_bar()
+def transformers_folder(name: str, setting: str) -> Path:
     folder = (
         download(name, ["*.json", "*.txt", "*.model", "*.jinja", "model*.safetensors"], setting)
         if is_hub_id(name)
@@ -37,10 +35,19 @@ def load_from_transformers(kind: str, name: str, setting: str, **options: Any) -
         raise UserError(
             f"{setting}={name} holds no transformers model. Give its folder, or a hub id such as owner/name."
         )
+    return folder
+
+
+def load_from_transformers(kind: str, name: str, setting: str, **options: Any) -> Any:
+    """`kind` is one of its Auto classes. Only safetensors weights are read, and no code."""
+    transformers = require("transformers", f"{setting}={name}")
+    transformers.logging.set_verbosity_error()  # it would list every weight that this use leaves out
+    transformers.logging.disable_progress_bar()
+    folder = transformers_folder(name, setting)
     safely = {"use_safetensors": True} if "Model" in kind else {}
     try:
         return getattr(transformers, kind).from_pretrained(folder, trust_remote_code=False, **safely | options)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         raise UserError(f"{setting}={name} can't be loaded as an {kind}: {str(error).splitlines()[0]:.200}") from None
 
 

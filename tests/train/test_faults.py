@@ -11,10 +11,12 @@ import torch
 from bench.kill_test import kill_and_resume
 from tests.helpers import (
     CONDITIONING,
+    ROOT,
     TINY,
     arguments,
     command,
     finish,
+    launch,
     metrics,
     model_bytes,
     n_logged,
@@ -182,3 +184,14 @@ def test_a_spike_rolls_back_skips_the_stretch_and_halves_the_rate(spiking, tmp_p
     assert "after 0 rollbacks" in refused("train_pretrain.py", **spiking, out_dir=tmp_path / "b", max_rollbacks=0)
     run("train_pretrain.py", **spiking, out_dir=tmp_path / "b", max_rollbacks=5)
     assert model_bytes(tmp_path / "b") == model_bytes(tmp_path / "a")
+
+
+def test_the_control_group_and_its_threads_end_before_python_does(tmp_path):
+    """A thread that outlives it aborts the process now and then, after a run that went well."""
+    (tmp_path / "leave.py").write_text(
+        "from utils.train.ranks import join_ranks\n"
+        "with join_ranks('cpu', None, None, 60) as ranks:\n"
+        "    assert ranks.control is not None\n"
+        "assert ranks.control is None\n"
+    )
+    launch(tmp_path / "leave.py", ranks=2, env={"PYTHONPATH": str(ROOT)})

@@ -4,8 +4,9 @@ import itertools
 import json
 import os
 import re
+from collections.abc import Callable, Collection
 from datetime import datetime
-from functools import cache
+from functools import cache, partial
 from typing import Any, NoReturn
 
 import jinja2
@@ -35,16 +36,22 @@ def render(tokenizer: Tokenizer | None, turns: Conversation, add_generation_prom
 
 
 def pieces_of(tokenizer: Tokenizer, prompt: Conversation, reply: Conversation) -> list[str]:
+    return cut_at_replies(partial(render, tokenizer), tokenizer.special_tokens, prompt, reply)
+
+
+def cut_at_replies(
+    rendered: Callable[[Conversation, bool], str], specials: Collection[str], prompt: Conversation, reply: Conversation
+) -> list[str]:
     """The rendered conversation, cut so that context and the assistant's turns in `reply` alternate.
 
     A turn runs from where sampling would start to the token that closes it, if the template has one.
     """
     turns = prompt + reply
-    whole = render(tokenizer, turns)
-    closing = max((token for token in tokenizer.special_tokens if whole.rstrip().endswith(token)), key=len, default="")
+    whole = rendered(turns, False)
+    closing = max((token for token in specials if whole.rstrip().endswith(token)), key=len, default="")
     cuts = [0]
     for i in (i for i in range(len(prompt), len(turns)) if turns[i]["role"] == "assistant"):
-        start = len(os.path.commonprefix([render(tokenizer, turns[:i], True) if i else "", whole]))  # noqa: RUF071
+        start = len(os.path.commonprefix([rendered(turns[:i], True) if i else "", whole]))  # noqa: RUF071
         content = turns[i]["content"].strip()
         found = whole.find(content, start)
         if i == len(turns) - 1:

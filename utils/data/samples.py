@@ -39,6 +39,7 @@ class Prompt(NamedTuple):
     text: str | Conversation
     fields: dict[str, Any]  # further columns, which its samples carry
     context: Context | None = None
+    file_name: str | None = None  # what it asks about, if the model can see
 
 
 def read_prompts(one: str | None, file: str | None, chat: bool, context: Context | None) -> list[Prompt]:
@@ -113,5 +114,5 @@ def _read(path: Path) -> list[Prompt]:
             text, context = prompt_of(fields), take_context(fields, path.parent)
         except UserError as error:
             raise UserError(f"{origin}: {error}") from None
-        prompts.append(Prompt(origin, text, funcy.omit(fields, _OWN_FIELDS), context))
+        prompts.append(Prompt(origin, text, funcy.omit(fields, _OWN_FIELDS), context, fields.get("file_name")))
     return prompts

@@ -17,10 +17,11 @@ from utils.data.coding import Coding
 from utils.data.contexts import NAMES
 from utils.data.samples import Prompt, Sample
 from utils.errors import UserError
+from utils.files import fingerprint
 from utils.nn.architecture import GPTConfig
 from utils.nn.generation import Request, Sampling, generate
 from utils.nn.start import new_parameters
-from utils.nn.stored_model import open_model
+from utils.nn.stored_model import hash_weights, open_model
 
 
 class LoadedModel:
@@ -56,6 +57,12 @@ class LoadedModel:
     def source(self) -> dict[str, str]:
         """What a folder of samples records, so that their ids can be prepared unchanged."""
         return {"sampled_from": str(self.path.resolve()), "coding": self.coding.fingerprint}
+
+    def hash_weights(self) -> str:
+        return hash_weights(self.path)
+
+    def fingerprint(self, requests: Sequence[Request]) -> str:
+        return fingerprint([[r.prompt, r.given and [part.tolist() for part in r.given[:3]]] for r in requests])
 
     def encode_prompt(self, text: str | Conversation) -> list[int]:
         """As preparation encodes it."""

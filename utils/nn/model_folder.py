@@ -45,7 +45,7 @@ def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
         safetensors.torch.save_file(tensors, path, {"format": "pt"})
     except SafetensorError as error:
         raise UserError(f"Can't write {path}: {error}. Free some space, and run again.") from None
-    shutil.copymode(path.with_name("config.json"), path)  # safetensors makes it private to its owner
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private to its owner
 
 
 def copy_to_node(path: Path, local_dir: Path, weights_fingerprint: str) -> Path:

@@ -24,6 +24,7 @@ from utils.files import check_format, fingerprint, hash_file, read_json
 from utils.hub import SETTINGS_FILES, WEIGHT_FILES, download, is_hub_id
 from utils.nn import llama
 from utils.nn.architecture import GPTConfig
+from utils.nn.families import require_family
 from utils.nn.lora import ADAPTER_CONFIG, ADAPTER_PREFIX, ADAPTER_WEIGHTS, Adapter, is_adapter_weight
 
 FORMAT = 1
@@ -106,6 +107,21 @@ def hash_weights(path: Path) -> str:
     return fingerprint(own if _weight_files(path) else [*own, hash_weights(_base_of(path))])
 
 
+def read_tensors(path: Path) -> Callable[[str, torch.Size | None], Tensor]:
+    """A safetensors file's weights, each by its name, and checked against the shape that it is to have."""
+    try:
+        entries = _entries(path)
+    except SafetensorError as error:
+        raise UserError(f"{path} is damaged ({error}). Restore it from a copy.") from None
+
+    def read(name: str, shape: torch.Size | None) -> Tensor:
+        if name not in entries or shape not in (None, entries[name].shape):
+            raise UserError(f"{path} has no {name} that fits its model's settings. Restore both from a copy.")
+        return entries[name].read()
+
+    return read
+
+
 def open_model(path: Path) -> StoredModel:
     try:
         return _open_pt(path) if path.is_file() else _open_folder(path)
@@ -121,6 +137,7 @@ def _is_complete(run: Path) -> bool:
 
 
 def _open_folder(folder: Path) -> StoredModel:
+    require_family(folder, "gpt")
     entries = {name: entry for file in _weight_files(folder) for name, entry in _entries(file).items()}
     if not entries:
         model = replace(open_model(_base_of(folder)), path=folder)

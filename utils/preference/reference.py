@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,12 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from utils.data.batch import Batch
-from utils.data.examples import Examples
 from utils.errors import UserError
 from utils.files import fingerprint
 from utils.nn.scoring import sum_dtype
 from utils.preference.cache_files import CacheFiles
 from utils.progress_bar import progress_bar
+from utils.train.interfaces import Examples
 from utils.train.ranks import Ranks
 from utils.train.run import Run
 
@@ -67,6 +67,8 @@ def load_reference(
     run: Run,
     ranks: Ranks,
     pairs: Mapping[str, Examples],
+    streams: list[str],
+    summed_losses: Callable[[Any], Tensor],
     depends_on: dict[str, Any],
     folder: Path,
     name: str,
@@ -78,7 +80,7 @@ def load_reference(
     depends_on = depends_on | {"dtype": run.dtype}
     record = folder / f"{name}_{fingerprint(depends_on)}_cached_loss.json"
     n_rows = {split: 2 * len(examples) for split, examples in pairs.items()}
-    files = CacheFiles(record, depends_on, n_rows, pairs["train"].layout.scored_streams)
+    files = CacheFiles(record, depends_on, n_rows, streams)
     if ranks.on_main(lambda: files.read_copy() is not None or _is_whole_but_read_only(files)):
         ranks.say(f"reusing the reference cache {record}")
     else:
@@ -86,7 +88,7 @@ def load_reference(
             if ranks.on_main(lambda: _rebuild_copy(files)):  # perhaps by the run that we waited for
                 ranks.say(f"reusing the reference cache {record}")
             else:
-                _score(files, pairs, batch_size // 2, run, ranks)
+                _score(files, pairs, summed_losses, batch_size // 2, run, ranks)
     losses = files.read_copy()
     if losses is None:
         losses = files.read_record()
@@ -135,7 +137,14 @@ def _sole_writer(record: Path, run: Run, ranks: Ranks) -> Iterator[None]:
         lock.release()
 
 
-def _score(files: CacheFiles, pairs: Mapping[str, Examples], per_batch: int, run: Run, ranks: Ranks) -> None:
+def _score(
+    files: CacheFiles,
+    pairs: Mapping[str, Examples],
+    summed_losses: Callable[[Any], Tensor],
+    per_batch: int,
+    run: Run,
+    ranks: Ranks,
+) -> None:
     """Append losses to a partial file, from where an earlier attempt ended, and make the cache from it."""
     partial = files.record.with_name(f".{files.record.stem}.v1.unfinished")
     pair_bytes = 2 * 8 * files.shape[1]
@@ -165,7 +174,7 @@ def _score(files: CacheFiles, pairs: Mapping[str, Examples], per_batch: int, run
                 for turn in range(0, len(starts), ranks.size):
                     start = starts[turn + ranks.rank] if turn + ranks.rank < len(starts) else n
                     batch = examples.batch(range(start, min(start + per_batch, n))).to(ranks.device)
-                    mine.append(mean_losses(run.model(batch), batch).cpu().numpy())
+                    mine.append(mean_losses(summed_losses(batch), batch).cpu().numpy())
                 losses = np.concatenate(list(funcy.interleave(*ranks.gather(mine))))
                 ranks.on_main(funcy.partial(append, first_of_split + starts[0], losses))
                 progress.update(len(losses) // 2)

@@ -1,97 +1,51 @@
-"""Write a finished run's report.html, with samples from its model, and in DPO from the model that it started from."""
+"""Write a finished run's report.html: its curves and settings, and whatever its trainer has to show."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import jinja2
-import numpy as np
-import torch
 
 from configurator import Config
-from utils.data.samples import Sample, prompts_of_data
-from utils.errors import UserError
 from utils.files import atomic, read_whole_lines
-from utils.gpt_task import Inputs
-from utils.nn.generation import Sampling
-from utils.nn.loaded_model import LoadedModel
-from utils.report.warnings import sample_warnings, training_warnings
-from utils.train.ranks import Ranks
 
-_N_PROMPTS, _N_EACH, _N_SHOWN = 8, 4, 4  # more are sampled than shown, to measure length and variety
-_MAX_TOKENS, _MAX_FRAMES = 96, 250
+Cell = dict[str, str]  # any of text, image and sound, the last two as data URLs
 _HEADLINE = {
     "iter": ("steps", "{:,}"),
     "val/loss": ("validation loss", "{:.4f}"),
+    "val/accuracy": ("validation accuracy", "{:.1%}"),
     "val/reward_accuracy": ("held-out reward accuracy", "{:.1%}"),
 }
 
 
-def write_report(config: Config, ranks: Ranks, inputs: Inputs, build: Callable[..., Any], is_dpo: bool) -> None:
-    if not config.report or config.eval_only:
-        return
-    device = torch.device("cpu") if config.fsdp else ranks.device  # a sharded model may not fit on one GPU
-    ranks.on_main(
-        lambda: _write(
-            Path(config.out_dir),
-            config,
-            inputs,
-            lambda path: LoadedModel(path, build, device, "float32", inputs.data.coding),
-            is_dpo,
-        )
-    )
+class Section(NamedTuple):
+    title: str
+    note: str
+    columns: Sequence[str] = ()
+    rows: Sequence[Sequence[Cell]] = ()
+    figures: Sequence[tuple[str, str]] = ()  # each a caption and an image
 
 
-def _write(folder: Path, config: Config, inputs: Inputs, load: Callable[[Path], LoadedModel], is_dpo: bool) -> None:
+def logged_rows(folder: Path) -> list[dict[str, float]]:
+    return [json.loads(line) for line in read_whole_lines(folder / "metrics.jsonl")]
+
+
+def write_page(config: Config, warnings: list[str], sections: list[Section]) -> None:
     from utils.report import figures  # matplotlib takes a second to import, which the first step needn't wait for
 
-    def cell(sample: Sample) -> dict[str, str]:
-        codec = inputs.data.coding.player(len(inputs.layout.audio_streams))
-        if "codes" not in sample or codec is None:
-            return {"text": sample.get("text", f"{len(sample.get('codes', ()))} frames of codes")}
-        wave = codec.decode(np.array(sample["codes"]))
-        return {"sound": figures.sound(wave, codec.sample_rate), "image": figures.spectrogram(wave, codec.sample_rate)}
-
-    rows = [json.loads(line) for line in read_whole_lines(folder / "metrics.jsonl")]
-    start = inputs.task.preloaded_from
-    paths = (
-        {"Before tuning": start, "After tuning": folder / "model"}
-        if is_dpo and config.preload_strict
-        else {"Sample": folder / "model"}
-    )
-    columns = {} if config.dummy_data else {name: _sample(load(path), inputs) for name, path in paths.items() if path}
-    warnings = training_warnings(rows) if is_dpo else []
-    if len(columns) == 2 and all(columns.values()):
-        warnings += sample_warnings(*columns.values())
-    each = 1 if len({str(sample["prompt"]) for samples in columns.values() for sample in samples}) == 1 else _N_EACH
-    shown = list(zip(*columns.values(), strict=False))[::each][:_N_SHOWN]
+    folder = Path(config.out_dir)
+    rows = logged_rows(folder)
     last = {name: value for row in rows for name, value in row.items() if value is not None}
     template = jinja2.Template(Path(__file__).with_name("page.html").read_text(encoding="utf-8"), autoescape=True)
     page = template.render(
         name=folder.resolve().name,
         headline={label: form.format(last[name]) for name, (label, form) in _HEADLINE.items() if name in last},
         warnings=warnings,
-        curves=figures.curves(rows),
-        columns=columns,
-        samples=[(samples[0]["prompt"], [cell(sample) for sample in samples]) for samples in shown],
+        sections=[Section("Curves", "", figures=list(figures.curves(rows))), *sections],
         settings=dict(config),
         given=config.given,
     )
     with atomic(folder / "report.html") as draft:
         draft.write_text(page, encoding="utf-8", errors="replace")
     print(*(f"warning: {warning}" for warning in warnings), f"report: {folder / 'report.html'}", sep="\n", flush=True)
-
-
-def _sample(model: LoadedModel, inputs: Inputs) -> list[Sample]:
-    prompts, requests = [], []
-    for prompt in prompts_of_data(inputs.data, limit=4 * _N_PROMPTS):
-        try:
-            requests.append(model.request(prompt))
-            prompts.append(prompt)
-        except UserError:  # too long for the block: others will do
-            continue
-    jobs = [(i, k) for i in range(min(_N_PROMPTS, len(prompts))) for k in range(_N_EACH)]
-    limit = _MAX_FRAMES if model.config.audio_streams else _MAX_TOKENS
-    sampling = Sampling(max_new_tokens=limit * (4 if model.device.type == "cuda" else 1))
-    return model.sample(prompts, requests, jobs, sampling, seed=0) if jobs else []

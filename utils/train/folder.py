@@ -17,6 +17,7 @@ _OURS = (
     "model",
     "best",
     "report.html",
+    "calibration.json",
     "metrics.jsonl",
     "metrics.csv",
     "tensorboard",
@@ -127,6 +128,20 @@ class RunFolder:
             if (self.path / name).exists():
                 raise UserError(f"{self.path / name} is in the way, and is not from a nanopref run. Use a new out_dir.")
         return {}
+
+
+def lineage(settings: Mapping[str, Any], origin: Path | None, **more: Any) -> dict[str, Any] | None:
+    """What a run records of the model that it starts from."""
+    if origin is None:
+        return None
+    record = origin.parent / "config.json"
+    earlier = read_json(record).get("run", {}) if origin.name in ("model", "best") and record.exists() else {}
+    return {
+        "checkpoint": settings["preload_checkpoint"],
+        "run_id": earlier.get("id"),
+        "with_optimizer": settings["preload_optimizer"],
+        **more,
+    }
 
 
 def _launch() -> str | None:

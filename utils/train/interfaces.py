@@ -1,9 +1,9 @@
 """All that the machinery knows about a trainer's model and data."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self, cast
 
 import numpy as np
 import torch
@@ -29,7 +29,7 @@ class Examples(Protocol):
         """A `Packed` batch. With no indices, one that runs through the model and has no weight."""
 
     def sizes(self, indices: np.ndarray, epoch: int) -> np.ndarray:
-        """Each example's positions, at most, without reading it."""
+        """Each example's positions, at most, without reading it; or whatever else its budget counts."""
 
 
 class TrainingExamples(Examples, Protocol):
@@ -52,30 +52,42 @@ class Benchmark(NamedTuple):
 
 
 WeightOf = Callable[[str, torch.Size], Tensor]  # a parameter's whole value
+Fits = Callable[[np.ndarray], bool]  # whether examples of these sizes keep to a micro-batch's budget
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Task:
-    model: nn.Module  # on the meta device
+    model: nn.Module  # on the meta device, or as a library has loaded it
     blocks: list[nn.Module]  # the units that are sharded, compiled and recomputed
-    weight_of: WeightOf  # at the start
+    weight_of: WeightOf | None  # at the start, for a model on the meta device
     write_model: Callable[[Path, Mapping[str, Tensor]], None]
     read_model: Callable[[Path], WeightOf]  # of a folder that `write_model` filled
     flops: Callable[[Any], float]  # of a batch, forward and backward
     activation_bytes: Callable[[Any, int, bool], int]  # batch, bytes per value, grad_checkpointing
-    train: TrainingExamples  # this node's share, if `is_staged`
+    train: Examples  # this node's share, if `is_staged`
     val: dict[str, Examples]  # by the prefix of their metrics: "val" is the whole split
-    benchmarks: dict[str, Benchmark]  # likewise
+    benchmarks: dict[str, Benchmark] = field(default_factory=dict)  # likewise
     is_likelihood: bool  # whether the loss is a cross-entropy, and so has a perplexity
     data_seed: int
     examples_per_batch: int
-    positions_per_batch: int | None  # if given, this budget takes the place of the count in training
+    positions_per_batch: int | None = None  # if given, this budget takes the place of the count in training
     identity: dict[str, Any]  # what a resumed run must agree on, besides settings: data, weights, architecture
     covered_settings: frozenset[str]  # those that `identity` stands for
     preloaded_from: Path | None
     started_from: dict[str, Any] | None  # for the record
     is_staged: bool = False
+    fits: Fits | None = None  # if given, a step has as many micro-batches as this takes
+    part_rates: dict[str, float] = field(default_factory=dict)  # peak learning rates, by the name of a model's child
+    tuned_blocks: list[nn.Module] | None = None  # if only some are to be compiled and recomputed
+    writes_frozen_weights: bool = True
+    spike_floor: float = 0.0  # a loss near 0 jumps by large factors, so it counts as at least this
 
     def largest_batch(self) -> Any:
+        if self.fits:
+            sizes = self.train.sizes(np.arange(len(self.train)), 0)
+            largest = np.argsort(-sizes)[: self.examples_per_batch]
+            return self.train.batch(i for n, i in enumerate(largest, 1) if self.fits(sizes[largest[:n]]))
         budget = self.positions_per_batch or 0  # dealing may overshoot it by a row
-        return self.train.largest_batch(self.examples_per_batch, budget + budget // self.examples_per_batch)
+        return cast(TrainingExamples, self.train).largest_batch(
+            self.examples_per_batch, budget + budget // self.examples_per_batch
+        )

@@ -23,6 +23,7 @@ _SHOWN = {
     "train/clipped_share": "clipped {:.0%}",
     "val/loss": "val loss {:.4f}",
     "val/reward_accuracy": "val accuracy {:.1%}",
+    "val/accuracy": "val accuracy {:.1%}",
     "full_val/loss": "full val loss {:.4f}",
     "full_val/bits_per_character": "{:.3f} bits/char",
     "lr": "lr {:.2e}",

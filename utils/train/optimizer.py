@@ -1,7 +1,7 @@
 """AdamW on gradients that were summed over a step, and are divided here, once."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import funcy
 import torch
@@ -12,12 +12,24 @@ from utils.train.parallel import whole
 
 class Optimizer:
     def __init__(
-        self, parameters: Mapping[str, nn.Parameter], betas: tuple[float, float], weight_decay: float, grad_clip: float
+        self,
+        parameters: Mapping[str, nn.Parameter],
+        betas: tuple[float, float],
+        weight_decay: float,
+        grad_clip: float,
+        parts: Collection[str] = (),
     ) -> None:
+        """`parts` names the model's children that have a learning rate of their own."""
         self._parameters = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
         self._grad_clip = grad_clip
-        matrices, vectors = funcy.lsplit(lambda parameter: parameter.dim() > 1, self._parameters.values())
-        groups = [{"params": matrices, "weight_decay": weight_decay}, {"params": vectors, "weight_decay": 0.0}]
+        members = funcy.group_values(
+            ((name.split(".")[0] if name.split(".")[0] in parts else None, parameter.dim() > 1), parameter)
+            for name, parameter in self._parameters.items()
+        )
+        groups = [
+            {"params": group, "part": part, "weight_decay": weight_decay * is_matrix}
+            for (part, is_matrix), group in members.items()
+        ]
         self._adamw = torch.optim.AdamW(groups, lr=0.0, betas=betas, fused=True)
         # A step that changes nothing makes the state: its memory is then claimed early, and it can be loaded into.
         for parameter in self._parameters.values():
@@ -34,7 +46,7 @@ class Optimizer:
         layers = funcy.group_by(lambda name: re.match(r".*?\.\d+|[^.]+", name)[0], self._parameters)  # type: ignore[index]
         return {layer: self._norm(names) * scale for layer, names in layers.items()}
 
-    def step(self, scale: Tensor, learning_rate: float) -> Tensor:
+    def step(self, scale: Tensor, learning_rate: float, part_rates: Mapping[str, float] = {}) -> Tensor:
         """Scale and clip the gradients, and apply them if they are finite. Return their norm before clipping.
 
         The fused kernel scales and skips as it would for a GradScaler: one pass, and no wait for the device.
@@ -49,7 +61,7 @@ class Optimizer:
         else:
             return norm
         for group in self._adamw.param_groups:
-            group["lr"] = learning_rate
+            group["lr"] = part_rates.get(group["part"], learning_rate)
         self._adamw.step()
         return norm
 

@@ -6,11 +6,12 @@ from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from utils.data.order import shuffled
-from utils.train.interfaces import Examples
+from utils.train.interfaces import Examples, Fits
 
 _SCAN = 1 << 16
 
@@ -92,6 +93,14 @@ class PackedOrder(Order):
         return edges
 
 
+class Hand(NamedTuple):
+    """A micro-batch that is yet to be read."""
+
+    epoch: int
+    examples: np.ndarray
+    is_last: bool  # of its step
+
+
 @dataclass(frozen=True)
 class Deal:
     """Deals examples to the micro-steps of a group of ranks: all ranks, or with staged data, one node's."""
@@ -99,14 +108,32 @@ class Deal:
     rank: int
     size: int
     per_batch: int
+    fits: Fits | None = None
 
     def hand(self, examples: np.ndarray, sizes: np.ndarray, n_micro_steps: int | None = None) -> list[np.ndarray]:
         """This rank's micro-batches. All ranks get equally many, so some may be empty.
 
-        Dealt from the longest down, to and fro, so that no rank waits long for another.
+        Under a budget there are as many as it takes, each of similar sizes.
         """
-        n_batches = self.size * (n_micro_steps or math.ceil(len(examples) / (self.per_batch * self.size)))
-        lap, seat = np.divmod(np.argsort(np.argsort(-sizes, kind="stable")), max(1, n_batches))
-        owners = np.where(lap % 2, n_batches - 1 - seat, seat)
-        ends = np.cumsum(np.bincount(owners, minlength=n_batches))
-        return np.split(examples[np.argsort(owners, kind="stable")], ends)[self.rank : n_batches : self.size]
+        if self.fits is None:
+            n_batches = self.size * (n_micro_steps or math.ceil(len(examples) / (self.per_batch * self.size)))
+            return [examples[seat] for seat in _seats(sizes, n_batches)[self.rank :: self.size]]
+        by_rank = [self._within_budget(seat, sizes) for seat in _seats(sizes, self.size)]
+        n_empty = max(map(len, by_rank)) - len(by_rank[self.rank])
+        return [examples[batch] for batch in by_rank[self.rank]] + [examples[:0]] * n_empty
+
+    def _within_budget(self, places: np.ndarray, sizes: np.ndarray) -> list[list[int]]:
+        assert self.fits
+        batches: list[list[int]] = [[]]
+        for place in places[np.argsort(-sizes[places], kind="stable")]:
+            if batches[-1] and (len(batches[-1]) == self.per_batch or not self.fits(sizes[[*batches[-1], place]])):
+                batches.append([])
+            batches[-1].append(place)
+        return batches
+
+
+def _seats(sizes: np.ndarray, n_seats: int) -> list[np.ndarray]:
+    """Places in `sizes`, dealt from the longest down, to and fro, so that no rank waits long for another."""
+    lap, seat = np.divmod(np.argsort(np.argsort(-sizes, kind="stable")), max(1, n_seats))
+    owners = np.where(lap % 2, n_seats - 1 - seat, seat)
+    return np.split(np.argsort(owners, kind="stable"), np.cumsum(np.bincount(owners, minlength=n_seats)))[:n_seats]

@@ -54,18 +54,19 @@ class ParallelModel:
         self,
         model: nn.Module,
         blocks: list[nn.Module],
-        weight_of: WeightOf,
+        weight_of: WeightOf | None,
         ranks: Ranks,
         dtype: torch.dtype,
         n_shards: int,
         reshard_after_forward: bool,
         grad_checkpointing: bool,
         compile: bool,
+        tuned_blocks: list[nn.Module] | None = None,
     ) -> None:
         self.module, self._ranks, self._dtype = model, ranks, dtype
         if compile:  # blocks share their code, and past this many variants of it, dynamo would run it uncompiled
             torch._dynamo.config.recompile_limit = 64
-        for block in blocks:  # replacing `forward` leaves parameter names as they are
+        for block in tuned_blocks or blocks:  # replacing `forward` leaves parameter names as they are
             if compile:
                 block.forward = torch.compile(block.forward, dynamic=True)
             if grad_checkpointing:
@@ -78,20 +79,27 @@ class ParallelModel:
             for block in blocks:
                 fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard_after_forward)
             fully_shard(model, mesh=mesh)
-        model.to_empty(device=ranks.device)
+        if weight_of:
+            model.to_empty(device=ranks.device)
+        elif n_shards == 1:  # fully_shard moves what it shards
+            model.to(ranks.device)
         self.parameters = dict(model.named_parameters())  # under FSDP, the shards
-        self.load(weight_of)
+        if weight_of:
+            self.load(weight_of)
+        model.train()
         self._wrapped = model
         if ranks.size > 1 and n_shards == 1:
-            self._wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True, init_sync=False)
+            self._wrapped = DistributedDataParallel(
+                model, gradient_as_bucket_view=True, init_sync=False, broadcast_buffers=False
+            )
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         with torch.autocast(self._ranks.device.type, self._dtype) if self._dtype != torch.float32 else nullcontext():
             return self._wrapped(*arguments, **options)
 
     @torch.no_grad()
-    def load(self, weight_of: WeightOf) -> None:
-        for name, parameter in self.parameters.items():
+    def load(self, weight_of: WeightOf, with_frozen: bool = True) -> None:
+        for name, parameter in self._named(with_frozen):
             value = weight_of(name, parameter.shape)
             if isinstance(parameter, DTensor):
                 value = distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
@@ -112,7 +120,10 @@ class ParallelModel:
             self.module.reshard()  # type: ignore[operator]
         self.module.train()
 
-    def weights_on_main(self) -> dict[str, Tensor]:
+    def weights_on_main(self, with_frozen: bool = True) -> dict[str, Tensor]:
         """Every rank must call this together. The others get nothing."""
-        weights = ((name, whole(parameter.detach())) for name, parameter in self.parameters.items())
+        weights = ((name, whole(parameter.detach())) for name, parameter in self._named(with_frozen))
         return {name: weight.cpu().contiguous() for name, weight in weights if self._ranks.is_main}
+
+    def _named(self, with_frozen: bool) -> list[tuple[str, nn.Parameter]]:
+        return [(name, weight) for name, weight in self.parameters.items() if with_frozen or weight.requires_grad]

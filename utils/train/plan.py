@@ -7,14 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from configurator import Config
 from utils.errors import UserError
 from utils.train.checkpoints import saved_steps
 from utils.train.folder import FREE_SETTINGS
 from utils.train.interfaces import Examples, Task
-from utils.train.order import Deal, Order, PackedOrder
+from utils.train.order import Deal, Hand, Order, PackedOrder
 from utils.train.parallel import pick_dtype, shard_count
 from utils.train.ranks import Ranks
 from utils.train.schedule import Schedule
@@ -35,10 +33,11 @@ class Plan:
     identity: dict[str, Any]  # all that a resumed run must agree on
     summary: str
 
-    def hands(self, train: Examples, first_step: int, n_micro_steps: int) -> Iterator[tuple[int, np.ndarray]]:
-        """The epoch and examples of each of this rank's micro-batches, from a step on."""
+    def hands(self, train: Examples, first_step: int, n_micro_steps: int) -> Iterator[Hand]:
+        """This rank's micro-batches, from a step on."""
         for epoch, examples in map(self.order.examples, itertools.count(first_step)):
-            yield from ((epoch, hand) for hand in self.deal.hand(examples, train.sizes(examples, epoch), n_micro_steps))
+            hands = self.deal.hand(examples, train.sizes(examples, epoch), n_micro_steps)
+            yield from (Hand(epoch, hand, i == len(hands)) for i, hand in enumerate(hands, 1))
 
     def estimate(self, task: Task, grad_checkpointing: bool) -> str:
         batch = task.largest_batch()
@@ -52,7 +51,7 @@ class Plan:
 
 def make_plan(config: Config, ranks: Ranks, task: Task) -> Plan:
     _check_settings(config, task)
-    val_deal = deal = Deal(ranks.rank, ranks.size, task.examples_per_batch)
+    val_deal = deal = Deal(ranks.rank, ranks.size, task.examples_per_batch, task.fits)
     if task.is_staged:
         if len({ranks.nodes.count(node) for node in ranks.nodes}) > 1:
             raise UserError("local_data_shard_dir needs equally many ranks on each node. Set --ntasks-per-node.")
@@ -116,8 +115,14 @@ def _note_schedule(config: Config, schedule: Schedule, n_steps: int, ranks: Rank
         ranks.say("note: the run ends within stable_iters, so its learning rate never decays")
     if config.warmup_iters and config.warmup_ratio is not None:
         ranks.say(f"note: of warmup_iters and warmup_ratio the later counts, for {schedule.warmup_iters:,} steps")
-    if config.lr_schedule == "constant" and config.min_lr is not None:
-        ranks.say("note: min_lr has no effect with lr_schedule=constant")
+    if config.lr_schedule in ("constant", "converging") and config.min_lr is not None:
+        ranks.say(f"note: min_lr has no effect with lr_schedule={config.lr_schedule}")
+
+
+def refuse_gpt_settings(config: Config) -> None:
+    """For the trainers that read no token shards."""
+    staging = ["local_data_shard_dir", "allow_data_shard_reuse", "local_cache_dir"]
+    config.refuse([*staging, "dummy_data", "preload_strict"], "only train_pretrain.py and train_dpo.py implement it")
 
 
 def _check_settings(config: Config, task: Task) -> None:

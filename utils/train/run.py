@@ -81,6 +81,9 @@ class Run:
         self._config, self._ranks, self._task, self._plan = config, ranks, task, plan
         self._folder, self._standing, self._signals = folder, standing, signals
         self._schedule = Schedule.of(config, standing.decay_iters)
+        self._part_schedules = {
+            part: Schedule.of(config, standing.decay_iters, peak) for part, peak in task.part_rates.items()
+        }
         self._checkpoints = Checkpoints(folder.path / "checkpoints", ranks)
         self._logger = Logger(folder.path, plan.n_steps, config.csv_log, config.tensorboard_log)
         self._progress, self._last_evaluation = Progress(), dict[str, float]()
@@ -98,13 +101,16 @@ class Run:
             reshard_after_forward=config.sharding_strategy != "shard_grad_op",
             grad_checkpointing=config.grad_checkpointing,
             compile=config.compile,
+            tuned_blocks=task.tuned_blocks,
         )
         # Frozen weights aren't checkpointed: they are still those of the start.
         trained = {name: weight.detach() for name, weight in self.model.parameters.items() if weight.requires_grad}
         self._tensors: dict[str, Any] = {"model": trained}
         if not config.eval_only:
             betas = (config.beta1, config.beta2)
-            self._optimizer = Optimizer(self.model.parameters, betas, config.weight_decay, config.grad_clip)
+            self._optimizer = Optimizer(
+                self.model.parameters, betas, config.weight_decay, config.grad_clip, task.part_rates
+            )
             self._tensors["optimizer"] = self._optimizer.state()
             self._rehearse()
 
@@ -121,9 +127,9 @@ class Run:
         if config.spike_factor and self.is_new:
             self._save()  # something to roll back to
         speed = Speed(ranks, hardware.peak_flops(hardware.device_name(ranks.device), self.dtype))
-        n_micro_steps = config.gradient_accumulation_steps
-        hands = plan.hands(self._task.train, self._progress.data_step, n_micro_steps)  # a rollback keeps its place
-        feeder = self._cleanup.enter_context(closing(Feeder(self._task, hands, n_micro_steps, ranks.device)))
+        # A rollback keeps its place in the data.
+        hands = plan.hands(self._task.train, self._progress.data_step, config.gradient_accumulation_steps)
+        feeder = self._cleanup.enter_context(closing(Feeder(self._task, hands, ranks.device)))
         started, n_made = time.monotonic(), 0
         while True:
             now, row = self._progress.iter, self._evaluate()
@@ -172,7 +178,8 @@ class Run:
     def _rehearse(self) -> None:
         """Show a lack of memory now. DDP also regroups gradients after a first pass: this keeps resuming exact."""
         batch = self._task.largest_batch() if self._config.memory_check else self._task.train.batch([])
-        self.model(batch.to(self._ranks.device)).sum().backward()
+        outputs = self.model(batch.to(self._ranks.device))
+        sum(x.sum() for x in (outputs.values() if isinstance(outputs, dict) else [outputs])).backward()  # type: ignore[union-attr]
         self._optimizer.zero_grad()
 
     def _restore(self) -> None:
@@ -213,6 +220,7 @@ class Run:
         return Step(
             progress.iter,
             self._schedule.rate(progress.iter) * progress.lr_factor,
+            {part: own.rate(progress.iter) * progress.lr_factor for part, own in self._part_schedules.items()},
             progress.loss_scale if self.dtype == "float16" else 1.0,
             config.debug_gradients and is_logged,
             feeder,
@@ -235,7 +243,8 @@ class Run:
         if progress.n_skipped_in_a_row >= _MAX_SKIPPED_IN_A_ROW:
             raise UserError(f"{progress.n_skipped_in_a_row} steps in a row weren't finite. {_IF_NOT_FINITE}")
         is_watched = config.spike_factor and step.objective is not None
-        if is_watched and progress.is_spike(step.objective or 0.0, config.spike_factor, self._schedule.warmup_iters):
+        watched = max(step.objective or 0.0, self._task.spike_floor)
+        if is_watched and progress.is_spike(watched, config.spike_factor, self._schedule.warmup_iters):
             self._roll_back()
             return
         if progress.iter % _GC_INTERVAL == 0:
@@ -316,7 +325,7 @@ class Run:
             raise UserError(f"No step was finite, so the model is as it started. {_IF_NOT_FINITE}")
         if self._plan.validates_fully and progress.best_iter is not None and (self._folder.path / "best").exists():
             if progress.best_iter != progress.iter:
-                self.model.load(self._task.read_model(self._folder.path / "best"))
+                self.model.load(self._task.read_model(self._folder.path / "best"), with_frozen=False)
                 row = self._validation.full({})
             self._last_evaluation |= {f"best/{name}": row[name] for name in row if not name.startswith("val/")}
 
@@ -331,7 +340,7 @@ class Run:
             self._ranks.on_main(lambda: self._logger.log(row))
 
     def _write_model(self, name: str) -> None:
-        weights = self.model.weights_on_main()
+        weights = self.model.weights_on_main(self._task.writes_frozen_weights)
 
         def write() -> None:
             with atomic(self._folder.path / name) as draft:

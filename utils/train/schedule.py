@@ -20,12 +20,18 @@ class Schedule:
     decay_iters: int
 
     @classmethod
-    def of(cls, config: Config, decay_iters: int) -> Self:
-        """Shares are of `decay_iters`, so a run that is extended keeps its schedule."""
+    def of(cls, config: Config, decay_iters: int, own_peak: float | None = None) -> Self:
+        """Shares are of `decay_iters`, so a run that is extended keeps its schedule. `own_peak` is a part's."""
         kind, peak, warmup = config.lr_schedule, config.learning_rate, config.warmup_iters
         floor = peak if kind == "constant" else peak / 10 if config.min_lr is None else config.min_lr
         if floor > peak:
             raise UserError(f"min_lr={floor:g} is above learning_rate={peak:g}. Lower min_lr.")
+        if own_peak is not None:
+            peak, floor = own_peak, own_peak * (floor / peak if peak else 0.1)
+        if (kind == "converging") != (config.target_lr is not None):
+            raise UserError("lr_schedule=converging and target_lr need each other. Give both, or neither.")
+        if kind == "converging":
+            floor = config.target_lr
         if uses_warmup_ratio(config):
             warmup = math.ceil(round(config.warmup_ratio * decay_iters, 6))
         if kind != "wsd" and config.stable_iters is not None:
@@ -33,7 +39,7 @@ class Schedule:
         stable = config.stable_iters
         if stable is None:
             stable = int(_STABLE_SHARE * max(0, decay_iters - warmup)) * (kind == "wsd")
-        return cls(kind == "cosine", peak, floor, warmup, warmup + stable, decay_iters)
+        return cls(kind in ("cosine", "converging"), peak, floor, warmup, warmup + stable, decay_iters)
 
     def rate(self, step: int) -> float:
         if step < self.warmup_iters:

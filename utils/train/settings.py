@@ -15,7 +15,8 @@ eval_only: bool = False  # evaluate the run in out_dir, or else the preloaded mo
 preload_optimizer: bool = False  # also take the optimizer's state from the run in preload_checkpoint
 preload_strict: bool = True  # False loads the weights that fit, and lists the others
 # schedule
-lr_schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"  # wsd is stable, then decays linearly
+lr_schedule: Literal["cosine", "linear", "constant", "wsd", "converging"] = "cosine"  # wsd: stable, then linear
+target_lr: Positive | None = None  # converging takes each part's rate, from above or below, to this one
 warmup_ratio: Share | None = None  # the warm-up as a share of the run, in place of warmup_iters
 stable_iters: Whole | None = None  # wsd's steps at the peak; None: 80% of those after the warm-up
 early_stopping_patience: Count | None = None  # stop after so many epochs with no better full validation loss

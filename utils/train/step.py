@@ -20,6 +20,7 @@ from utils.train.ranks import Ranks
 class Step:
     iter: int
     learning_rate: float
+    _part_rates: dict[str, float]
     _loss_scale: float
     _debug_gradients: bool
     _feeder: Feeder
@@ -37,13 +38,14 @@ class Step:
     n_cropped: int = 0
 
     def micro_batches(self) -> Iterator[Any]:
-        for i in range(1, self._feeder.per_step + 1):
+        is_last = False
+        while not is_last:
             with self._speed.waiting_for_data():
-                batch, flops = self._feeder.take()
+                batch, flops, is_last = self._feeder.take()
             self._speed.n_positions += batch.n_positions if batch.n_targets else 0
             self._speed.flops += flops
             self._sums.add({"_counts": Mean(batch.n_targets, batch.n_cropped)})
-            with self._model.gradient_sync(enabled=i == self._feeder.per_step):
+            with self._model.gradient_sync(enabled=is_last):
                 yield batch
 
     def backward(self, loss: Mean, metrics: Mapping[str, Mean]) -> None:
@@ -57,13 +59,14 @@ class Step:
         total, weight = self._ranks.sum_on_device(torch.stack(self._objectives).sum(dim=0))
         scale = self._ranks.size / (weight * self._loss_scale)  # DDP and FSDP have averaged over the ranks
         by_layer = self._optimizer.norms_by_layer(scale) if self._debug_gradients else {}
-        norm = self._optimizer.step(scale.where(total.isfinite(), torch.nan), self.learning_rate)
+        norm = self._optimizer.step(scale.where(total.isfinite(), torch.nan), self.learning_rate, self._part_rates)
         self._optimizer.zero_grad()
 
         # All of the step's work is queued, so the device can now be asked for results.
         sums = self._sums.reduce(self._ranks)
         n_targets, n_cropped = sums.pop("_counts")
         self.metrics = divide(sums, "train") | {"lr": self.learning_rate, "grad_norm": float(norm) if weight else 0.0}
+        self.metrics |= {f"lr/{part}": rate for part, rate in self._part_rates.items()}
         self.metrics |= {f"grad_norm/{name}": float(value) for name, value in by_layer.items() if weight}
         self.is_finite = math.isfinite(total) and math.isfinite(self.metrics["grad_norm"])
         if weight and self.is_finite:

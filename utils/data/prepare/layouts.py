@@ -4,6 +4,7 @@ import itertools
 import math
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -28,32 +29,35 @@ _MAX_TEXT = 1_000_000  # characters in a prompt, a reply or a turn
 _TURN_MARKER = re.compile(r"(?:^|\n\n)(?:Human|Assistant):")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
-_SPLITS = {"train": "train", "training": "train"} | dict.fromkeys(("val", "valid", "validation", "dev", "test"), "val")
+SPLITS = {"train": "train", "training": "train"} | dict.fromkeys(("val", "valid", "validation", "dev", "test"), "val")
 _LABELS = dict.fromkeys(("true", "1", "1.0", "yes", "good"), 1.0) | dict.fromkeys(
     ("false", "0", "0.0", "no", "bad"), 0.0
 )
 
 
-def renames_of(columns: dict[str, str] | None) -> dict[str, str]:
+def renames_of(columns: dict[str, str] | None, known: Collection[str] = KNOWN_FIELDS) -> dict[str, str]:
     """Their name -> ours. Each entry may be written either way round, unless both names are ours."""
     renames: dict[str, str] = {}
     for left, right in ((field_name(left), field_name(right)) for left, right in (columns or {}).items()):
-        if left not in KNOWN_FIELDS and right not in KNOWN_FIELDS:
-            raise UserError(f"columns: neither '{left}' nor '{right}' is one of {', '.join(KNOWN_FIELDS)}. Correct it.")
-        renames |= {right: left} if left in KNOWN_FIELDS else {left: right}
+        if left not in known and right not in known:
+            raise UserError(f"columns: neither '{left}' nor '{right}' is one of {', '.join(known)}. Correct it.")
+        renames |= {right: left} if left in known else {left: right}
     return renames
+
+
+def renamed(fields: Fields, renames: dict[str, str]) -> Fields:
+    for theirs in renames.keys() - fields.keys():
+        raise UserError(f"it has no '{theirs}' field, which --columns names. Its fields are {', '.join(fields)}.")
+    kept = {name: value for name, value in fields.items() if name not in renames}
+    return kept | {ours: fields[theirs] for theirs, ours in renames.items()}
 
 
 def records_of(origin: str, fields: Fields, folder: Path, renames: dict[str, str]) -> list[Record]:
     """One record, or one for each scored candidate. Fields that the layout doesn't use become its meta."""
-    for theirs in renames.keys() - fields.keys():
-        raise UserError(f"it has no '{theirs}' field, which --columns names. Its fields are {', '.join(fields)}.")
-    fields = {name: value for name, value in fields.items() if name not in renames} | {
-        ours: fields[theirs] for theirs, ours in renames.items()
-    }
+    fields = renamed(fields, renames)
     split = str(fields.pop("split", None) or "").strip().lower()
-    if split and split not in _SPLITS:
-        raise UserError(f"unknown split '{split}'. Use one of {', '.join(_SPLITS)}.")
+    if split and split not in SPLITS:
+        raise UserError(f"unknown split '{split}'. Use one of {', '.join(SPLITS)}.")
     context, original = take_context(fields, folder), _path(fields.get("cover_of"), folder)
     parts = _sampled_parts(fields) or _audio_parts(fields, folder) or _text_parts(fields)
     sides = parts[0][1]
@@ -62,7 +66,7 @@ def records_of(origin: str, fields: Fields, folder: Path, renames: dict[str, str
     if original and len(sides) == 2:
         raise UserError("cover_of links single recordings. Give a pair its original as original_audio.")
     links = (context, original)
-    return [Record(origin, prompt, sides, fields, _SPLITS.get(split), score, *links) for prompt, sides, score in parts]
+    return [Record(origin, prompt, sides, fields, SPLITS.get(split), score, *links) for prompt, sides, score in parts]
 
 
 def take_context(fields: Fields, folder: Path) -> Context | None:
@@ -74,13 +78,13 @@ def prompt_of(fields: Fields) -> str | Conversation:
     prompt = _prompt(fields)
     if prompt is None and "text" not in fields:
         raise UserError(f"it has no 'prompt' field. Its fields are {', '.join(fields)}.")
-    return _text(fields.pop("text"), "text") if prompt is None else prompt
+    return text_of(fields.pop("text"), "text") if prompt is None else prompt
 
 
 def reranking_task(fields: Fields) -> tuple[str, list[str], int]:
     """A context, its candidates, and the place of the right one, which the row gives by place or by text."""
-    context, listed = _text(_take(fields, "context"), "context"), _take(fields, "candidates")
-    candidates = [_text(one, "candidates") for one in listed] if isinstance(listed, list) else []
+    context, listed = text_of(_take(fields, "context"), "context"), _take(fields, "candidates")
+    candidates = [text_of(one, "candidates") for one in listed] if isinstance(listed, list) else []
     if len(candidates) < 2 or "" in candidates:
         raise UserError("'candidates' must be a list of two or more texts, none of them empty. Correct it.")
     answer = _take(fields, "label" if "label" in fields else "answer")
@@ -148,7 +152,7 @@ def _audio_parts(fields: Fields, folder: Path) -> _Parts:
         raise UserError(
             f"it has no 'text' field. Name the prompt's with --columns=text=NAME, from {', '.join(fields)}."
         )
-    return [(_text(fields.pop(name), name).strip() if name else "", clips, None)]
+    return [(text_of(fields.pop(name), name).strip() if name else "", clips, None)]
 
 
 def _text_parts(fields: Fields) -> _Parts:
@@ -166,7 +170,7 @@ def _text_parts(fields: Fields) -> _Parts:
         n_prompt = 0 if score is None else len(turns) - 1  # a judgement is of the last turn
         return [(turns[:n_prompt], (_with_a_reply(turns[n_prompt:]),), score)]
     if "text" in fields and "prompt" not in fields:
-        return [("", (Document(_text(fields.pop("text"), "text", limit=None)),), None)]
+        return [("", (Document(text_of(fields.pop("text"), "text", limit=None)),), None)]
     raise UserError(
         f"its fields ({', '.join(fields)}) match no layout in docs/data.md, such as prompt, chosen and rejected. "
         "Map them with --columns=prompt=THEIR_NAME,chosen=THEIR_NAME."
@@ -185,7 +189,7 @@ def _prompt(fields: Fields) -> str | Conversation | None:
         if fields.get(extra) and name not in _QUESTIONS:
             raise UserError(f"it has both '{name}' and '{extra}'. Join them in one field, or remove '{extra}'.")
         if text := fields.pop(extra, None):
-            prompt = f"{prompt}\n{_text(text, extra)}"
+            prompt = f"{prompt}\n{text_of(text, extra)}"
     if name == "prompt" and isinstance(prompt, str) and all(fields.get(key) is None for key in ("system", "history")):
         return prompt
     return _earlier_turns(fields) + _turns(prompt, "user")
@@ -283,7 +287,7 @@ def _needed(prompt: str | Conversation | None, reply_name: str) -> str | Convers
     return prompt
 
 
-def _text(value: Any, name: str, limit: int | None = _MAX_TEXT) -> str:
+def text_of(value: Any, name: str, limit: int | None = _MAX_TEXT) -> str:
     if type(value) is int:
         return str(value)
     if not isinstance(value, str):
@@ -297,7 +301,7 @@ def _text(value: Any, name: str, limit: int | None = _MAX_TEXT) -> str:
 
 def _text_or_turns(value: Any, name: str) -> str | Conversation:
     if not isinstance(value, list | dict):
-        return _text(value, name)
+        return text_of(value, name)
     turns = []
     for message in value if isinstance(value, list) else [value]:
         keys = {field_name(key): x for key, x in message.items() if x is not None} if isinstance(message, dict) else {}
@@ -314,8 +318,8 @@ def _turn(role: str, content: Any) -> dict[str, str]:
     if role not in ("system", "user", "assistant", "tool"):
         raise UserError(f"unknown role '{role:.40}'. Use system, user, assistant or tool.")
     if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-        content = "".join(_text(part.get("text"), "content") for part in content)
-    return {"role": role, "content": _text(content, "content")}
+        content = "".join(text_of(part.get("text"), "content") for part in content)
+    return {"role": role, "content": text_of(content, "content")}
 
 
 def _turns(part: str | Conversation | None, role: str) -> Conversation:

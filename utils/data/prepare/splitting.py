@@ -7,6 +7,7 @@ import numpy as np
 from utils.data.links import NONE, families
 from utils.data.order import mix
 from utils.errors import UserError
+from utils.files import fingerprint
 
 MIN_GROUPS = 100  # with fewer prompts, holding out whole ones would hold out whole classes
 
@@ -54,3 +55,16 @@ def pair_by_score(scores: Sequence[float], min_margin: float = 0.0) -> list[tupl
     return [
         (high, low) for high, low in pairs if scores[high] > scores[low] and scores[high] - scores[low] >= min_margin
     ]
+
+
+def group_of(text: str) -> int:
+    """A number that rows with this text share, and that fits an index."""
+    return int(fingerprint(text)[:15], 16)
+
+
+def hold_out_groups(groups: np.ndarray, fraction: float) -> np.ndarray:
+    """Which rows are held out, as whole groups. With one group, none is."""
+    if len(np.unique(groups)) < 2:
+        return np.zeros(len(groups), bool)
+    one_set, no_covers = np.zeros(len(groups)), np.full(len(groups), NONE)
+    return hold_out(groups.astype(np.uint64), one_set, no_covers, fraction, 0, "group")[0]

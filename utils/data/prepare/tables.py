@@ -177,7 +177,7 @@ def _name_cells(header: list[str], cells: list[str], delimiter: str) -> Any:
         )
     pairs = [(name, cell) for name, cell in zip(header, cells, strict=False) if name.strip()]
     try:
-        return [(name, _parse_list(cell) if _is_list(name, cell) else cell) for name, cell in pairs]
+        return [(name, parse_list(cell) if _is_list(name, cell) else cell) for name, cell in pairs]
     except (ValueError, SyntaxError, RecursionError):
         return UserError("a cell holds a list that can't be read. Write it as JSON.")
 
@@ -186,7 +186,7 @@ def _is_list(name: str, cell: str) -> bool:
     return bool(_LIST_IN_A_CELL.match(cell)) or (field_name(name) in _LIST_COLUMNS and cell.startswith("["))
 
 
-def _parse_list(cell: str) -> Any:
+def parse_list(cell: str) -> Any:
     try:
         return json.loads(cell)
     except ValueError:  # pandas writes lists as Python prints them, and arrays with no commas

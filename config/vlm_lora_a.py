@@ -1,0 +1,10 @@
+# Stage A of LoRA on a public model. For Qwen: --preload_checkpoint=Qwen/Qwen2.5-VL-3B-Instruct
+data_dir = "data/captions"
+preload_checkpoint = "HuggingFaceTB/SmolVLM-256M-Instruct"
+out_dir = "out/vlm_lora_a"
+lora_r = 16
+batch_size = 8
+learning_rate = 3e-4
+lr_schedule = "linear"
+warmup_ratio = 0.05
+min_lr = 0.0

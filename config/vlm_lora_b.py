@@ -1,0 +1,9 @@
+# Stage B goes on with stage A's adapter, on other rows. For pairs, add --dpo=True.
+data_dir = "data/instructions"
+preload_checkpoint = "out/vlm_lora_a"
+out_dir = "out/vlm_lora_b"
+batch_size = 8
+learning_rate = 1e-4
+lr_schedule = "linear"
+warmup_ratio = 0.05
+min_lr = 0.0

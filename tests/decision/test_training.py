@@ -1,0 +1,146 @@
+import csv
+import json
+import random
+
+import pytest
+import safetensors.torch
+import torch
+
+from nanopref import Decider
+from tests.helpers import assert_same_run, launch, metrics, read_jsonl, refused, run, snapshot, write_jsonl
+from utils.decision.questions import QuestionReader
+
+
+def test_the_loss_is_the_weighted_sum_of_its_terms(decision):
+    run("train_decision.py", **decision)
+    row, weights = metrics(decision["out_dir"])[0], {"soft": 1, "hard": 0.3, "brier": 0.3, "ord": 0.1, "conf": 0.2}
+    assert row["val/loss"] == pytest.approx(sum(weight * row[f"val/{name}_loss"] for name, weight in weights.items()))
+    assert (row["lr"], row["lr/heads"]) == (1e-3, 2e-4)
+
+
+@pytest.mark.parametrize("layout", [{}, {"fsdp": True, "grad_checkpointing": True}], ids=["ddp", "fsdp"])
+def test_one_and_two_ranks_agree_under_any_budget(decision, tmp_path, layout):
+    decision |= {"options_per_row": 3, "rename_options": 0.3, "batch_size": 6}
+    run("train_decision.py", **decision | {"out_dir": tmp_path / "one"})
+    launch("train_decision.py", **decision | {"ranks": 2, "batch_size": 3, "max_tokens": 200} | layout)
+    assert_same_run(decision["out_dir"], tmp_path / "one", tolerance=1e-4)
+
+
+def test_resuming_is_exact_even_with_dropout(decision, tmp_path):
+    decision |= {"max_iters": 5, "lr_decay_iters": 5, "dropout": 0.1, "val_fraction": 0.7}
+    run("train_decision.py", **decision | {"out_dir": tmp_path / "unbroken"})
+    run("train_decision.py", **decision | {"max_iters": 2})
+    assert "resuming from step 2" in run("train_decision.py", **decision)
+    files = [
+        list(dict(sorted(snapshot(folder / "model").items())).values())
+        for folder in (tmp_path / "unbroken", decision["out_dir"])
+    ]
+    assert files[0] == files[1]
+
+
+def test_a_frozen_encoder_stays_and_a_later_run_starts_where_this_one_ended(decision, tmp_path):
+    run("train_decision.py", **decision, freeze_encoder=True)
+    ours, theirs = (
+        safetensors.torch.load_file(path / "model.safetensors")
+        for path in (decision["out_dir"] / "model" / "encoder", decision["encoder"])
+    )
+    torch.testing.assert_close(ours, {name: theirs[name] for name in ours}, atol=0, rtol=0)
+    run(
+        "train_decision.py",
+        data_dir=decision["data_dir"],
+        preload_checkpoint=decision["out_dir"],
+        out_dir="later",
+        max_iters=1,
+    )
+    assert metrics(tmp_path / "later")[0]["val/loss"] == pytest.approx(
+        metrics(decision["out_dir"])[-1]["val/loss"], abs=1e-5
+    )
+
+
+@pytest.mark.parametrize("chunk_positions", ["learned", "sinusoidal"])
+def test_a_fact_in_the_last_chunk_decides_the_answer(decision, tmp_path, chunk_positions):
+    rng = random.Random(0)
+
+    def row(colour):
+        filler = rng.choices(["the", "story", "is", "very", "long"], k=37)
+        filler.insert(rng.randrange(28, 38), colour)
+        return {"text": " ".join(filler), "label": colour}
+
+    decision["data_dir"] = write_jsonl(tmp_path / "facts.jsonl", [row(colour) for colour in ("red", "blue") * 100])
+    run(
+        "train_decision.py",
+        **decision | {"max_iters": 100, "head_lr": 3e-3, "chunk_positions": chunk_positions, "full_validation": False},
+    )
+    fresh = [row(colour) for colour in ("red", "blue") * 10]
+    answers = Decider(decision["out_dir"]).predict({"state": one["text"]} for one in fresh)
+    assert [answer["answer"] for answer in answers] == [one["label"] for one in fresh]
+
+
+def test_a_run_is_calibrated_reported_and_then_used(decision, questions, tmp_path):
+    run("train_decision.py", **decision | {"max_iters": 30, "val_fraction": 0.7, "report": True})
+    stored = json.loads((decision["out_dir"] / "calibration.json").read_text())
+    assert stored["test"].keys() == stored["calibration"].keys() == {"boolean", "choice", "score"}
+    assert all(one["after"]["log_loss"] <= one["before"]["log_loss"] + 0.01 for one in stored["val"].values())
+    assert (decision["out_dir"] / "report.html").read_text().count("<figcaption>Accuracy against coverage") == 3
+
+    run("evaluate.py", checkpoint=decision["out_dir"], data_dir=questions, out_dir="scored")
+    assert json.loads((tmp_path / "scored" / "evaluation.json").read_text())["by_type"]["score"]["rows"] == 70
+    unlabelled = [
+        {name: x for name, x in row.items() if name not in ("label", "target")} for row in read_jsonl(questions)[:3]
+    ]
+    printed = run(
+        "evaluate.py", checkpoint=decision["out_dir"], data_dir=write_jsonl(tmp_path / "new.jsonl", unlabelled)
+    )
+    ways = [map(json.loads, printed.splitlines()), Decider(decision["out_dir"]).predict(unlabelled)]
+    for expected, *others in zip(read_jsonl(tmp_path / "scored" / "predictions.jsonl")[:3], *ways, strict=True):
+        assert sum(expected["probabilities"].values()) == pytest.approx(1) and expected["is_calibrated"]
+        for other in others:
+            assert other["probabilities"] == pytest.approx(expected["probabilities"], abs=1e-4)
+            assert other["confidence"] == pytest.approx(expected["confidence"], abs=1e-4)
+    assert "train_decision.py or evaluate.py" in refused("sample.py", checkpoint=decision["out_dir"])
+
+
+def test_a_spreadsheet_gives_the_run_of_its_jsonl(decision, questions, tmp_path):
+    with (tmp_path / "rows.csv").open("w", encoding="utf-8-sig", newline="") as file:
+        table = csv.DictWriter(file, ["state", "question", "options", "type", "label", "target"], delimiter=";")
+        table.writeheader()
+        table.writerows(read_jsonl(questions))
+    run("train_decision.py", **decision)
+    run("train_decision.py", **decision | {"data_dir": tmp_path / "rows.csv", "out_dir": tmp_path / "csv"})
+    assert metrics(tmp_path / "csv") == metrics(decision["out_dir"])
+
+
+@pytest.mark.parametrize(
+    ("fields", "target"),
+    [
+        ({"options": "a|b", "target": "1|3"}, [0.25, 0.75]),
+        ({"options": {"a": "one", "b": "two"}, "target": {"b": 2}}, [0, 1]),
+        ({"options": [{"id": "a", "description": "one"}, {"id": "b"}], "target": ["b", "a", "b", "b"]}, [0.25, 0.75]),
+        ({"options": [1, 2, 3], "label": 1.0}, [1, 0, 0]),
+        ({"options": ["a", "b"], "label": 1}, [0, 1]),
+        ({"type": "boolean", "target": 0.75}, [0.25, 0.75]),
+        ({"type": "Boolean", "options": ["Yes", "No"], "label": "TRUE"}, [1, 0]),
+    ],
+)
+def test_targets_as_people_write_them(fields, target):
+    assert QuestionReader("", "choice", None, {}).parse("here", {"state": {"a": 1}} | fields).target == target
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"target": [1, 0, 0]}, "a number for each of its 2 options"),
+        ({"target": [1.5, -0.5]}, "negative"),
+        ({"target": [0, 0]}, "no weight"),
+        ({"label": "mauve"}, "'mauve' is not among its options"),
+        ({}, "no label or target"),
+        ({"label": "red", "options": ["red", "red"]}, "different options"),
+        ({"label": "red", "type": "rank"}, "unknown type"),
+        ({"label": "red", "options": ["red", "long " * 40]}, "max_length"),
+    ],
+)
+def test_a_bad_row_is_refused_with_its_line(decision, tmp_path, fields, named):
+    row = {"state": "red", "options": ["red", "blue"]}
+    path = write_jsonl(tmp_path / "bad.jsonl", [row | {"label": "red"}, row | fields])
+    message = refused("train_decision.py", **decision | {"data_dir": path})
+    assert "bad.jsonl, line 2" in message and named in message

@@ -1,0 +1,1 @@
+"""The decision model, its data and its calibration."""

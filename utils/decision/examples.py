@@ -1,0 +1,162 @@
+"""Check every row once, index it, split it, and serve batches with the training rows' options varied."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from utils.data.prepare.layouts import SPLITS
+from utils.data.prepare.splitting import group_of, hold_out_groups
+from utils.data.row_store import Entry, RowStore, open_store
+from utils.decision.batch import Coder, DecisionBatch
+from utils.decision.questions import Question, QuestionReader
+from utils.errors import UserError
+from utils.progress_bar import progress_bar
+
+_PARTS = ("train", "val", "test")
+_COLUMNS = ["part", "group", "state", "n_tokens", "n_chunk_tokens", "is_cut"]
+_MAX_SHARING = 8  # questions on one long state that go into a batch together
+
+
+@dataclass(frozen=True)
+class Budget:
+    max_tokens: int
+    max_attn: int
+    longest_sequence: int
+    n_shared: int = 0  # tokens of the options that stand apart and that every row has
+
+    def fits(self, sizes: np.ndarray) -> bool:
+        n_tokens = sizes.sum() + self.n_shared
+        return bool(n_tokens <= self.max_tokens and n_tokens * min(sizes.max(), self.longest_sequence) <= self.max_attn)
+
+
+@dataclass(frozen=True)
+class Variation:
+    """Of choice rows. Ordered options never move."""
+
+    seed: int
+    shuffle_options: bool
+    options_per_row: int | None
+    rename_options: float
+
+    def apply(self, question: Question, epoch: int, row: int) -> Question:
+        if question.type != "choice":
+            return question
+        rng, target = np.random.default_rng([self.seed, epoch, row]), np.array(question.target)
+        order = rng.permutation(len(target))
+        if self.options_per_row:  # every option that the target has weight on stays
+            n_others = max(1, self.options_per_row - np.count_nonzero(target))
+            order = order[(target[order] > 0) | (np.cumsum(target[order] == 0) <= n_others)]
+        order = rng.permutation(order) if self.shuffle_options else np.sort(order)
+        names, descriptions = ([listed[i] for i in order] for listed in (question.names, question.descriptions))
+        question = question._replace(names=names, descriptions=descriptions, target=target[order].tolist())
+        return with_neutral_ids(question) if rng.random() < self.rename_options else question
+
+
+def with_neutral_ids(question: Question, number: int | None = None) -> Question:
+    """An option that has no description is described by its old name."""
+    texts = [text or name.replace("_", " ") for name, text in zip(question.names, question.descriptions, strict=True)]
+    return question._replace(names=[f"option {number or i + 1}" for i in range(len(texts))], descriptions=texts)
+
+
+class Questions:
+    """An example is a row, or a few rows on one long state, so that its chunks are encoded once for them."""
+
+    def __init__(
+        self, store: RowStore, rows: np.ndarray, coder: Coder, budget: Budget, variation: Variation | None = None
+    ) -> None:
+        self._store, self._coder, self._variation = store, coder, variation
+        index, is_long = store.index, store.index["n_chunk_tokens"][rows] > 0
+        short, long = rows[~is_long], rows[is_long][np.argsort(index["state"][rows[is_long]], kind="stable")]
+        starts, sizes = list[int](), list[int]()
+        for i, (state, n_tokens, n_chunk_tokens) in enumerate(index[long][["state", "n_tokens", "n_chunk_tokens"]]):
+            is_shared = starts and state == index["state"][long[i - 1]] and i - starts[-1] < _MAX_SHARING
+            if not (is_shared and budget.fits(np.array([sizes[-1] + n_tokens]))):
+                starts.append(i)
+                sizes.append(n_chunk_tokens)
+            sizes[-1] += n_tokens
+        self.rows = np.concatenate([short, long])
+        self._starts = np.concatenate([np.arange(len(short)), len(short) + np.array([*starts, len(long)])])
+        self._sizes = np.concatenate([index["n_tokens"][short], np.array(sizes, np.int64)])
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def question(self, row: int) -> Question:
+        return Question(**self._store[row])
+
+    def sizes(self, indices: np.ndarray, epoch: int) -> np.ndarray:
+        return self._sizes[indices]
+
+    def batch(self, indices: Iterable[int], epoch: int = 0) -> DecisionBatch:
+        rows = [row for i in indices for row in self.rows[self._starts[i] : self._starts[i + 1]]]
+        vary = self._variation.apply if self._variation else lambda question, epoch, row: question
+        return self._coder.collate([vary(self.question(row), epoch, row) for row in rows])
+
+
+def open_questions(
+    tables: list[Path],
+    reader: QuestionReader,
+    coder: Coder,
+    coding: Any,
+    budget: Budget,
+    renames_options: bool,
+    cache: Path | None,
+) -> RowStore:
+    """Its notes hold `options`, for rows with none of their own, and `n_shared` for the budget."""
+
+    def read(notes: dict[str, Any]) -> Iterator[Entry]:
+        full = reader.with_labels_as_options(tables)
+        notes |= {"options": full.options, "n_shared": 0}
+        for origin, fields, question in progress_bar(full.read(tables), "checking", "rows"):
+            try:
+                if question.target is None:
+                    raise UserError(
+                        f"it has no label or target, but {', '.join(fields)}. Name one with --columns=label=THEIR_NAME."
+                    )
+                if (split := str(fields.get("split", "train")).strip().lower()) not in SPLITS:
+                    raise UserError(f"unknown split '{split:.40}'. Use one of {', '.join(SPLITS)}.")
+                is_renamed = renames_options and question.type == "choice"
+                forms = [coder.encode(one) for one in [question, *[with_neutral_ids(question, 4096)] * is_renamed]]
+                size, n_chunk_tokens = max(map(coder.size, forms)), sum(map(len, forms[0].chunks))
+                if not budget.fits(np.array([size + n_chunk_tokens])):
+                    raise UserError(
+                        f"its {size + n_chunk_tokens:,} tokens alone pass max_tokens or max_attn. Raise those."
+                    )
+            except UserError as error:
+                raise UserError(f"{origin}: {error}") from None
+            if coder.config.options_apart and "options" not in fields and not is_renamed:
+                size, with_options = coder.size(forms[0], with_options=False), size
+                notes["n_shared"] = max(notes["n_shared"], with_options - size)
+            part, state = (
+                _PARTS.index(split if split == "test" else SPLITS[split]),
+                group_of(question.state or question.question),
+            )
+            group = group_of(str(fields["state_key"])) if "state_key" in fields else state
+            yield Entry(question._asdict(), (part, group, state, size, n_chunk_tokens, forms[0].is_cut))
+
+    return open_store(cache, tables, [asdict(reader), coding, vars(budget), renames_options], _COLUMNS, read)
+
+
+def split_rows(store: RowStore, val_fraction: float, say: Callable[[str], None]) -> dict[str, np.ndarray]:
+    """val is watched in training and fits the calibration. test is only reported. A state stays in one part."""
+    parts, groups = store.index["part"].copy(), store.index["group"]
+
+    def move(source: int, destination: int, fraction: float) -> None:
+        rows = np.flatnonzero(parts == source)
+        parts[rows[hold_out_groups(groups[rows], fraction)]] = destination
+
+    has_test = (parts == 2).any()
+    if not (parts == 1).any():
+        move(0, 1, val_fraction / (1 + has_test))
+    if not has_test:
+        move(1, 2, 0.5)
+    rows = {name: np.flatnonzero(parts == number) for number, name in enumerate(_PARTS)}
+    say("rows: " + ", ".join(f"{len(members):,} {name}" for name, members in rows.items()))
+    if n_leaked := np.isin(groups[parts > 0], groups[parts == 0]).sum():
+        say(f"warning: the split column puts the states of {n_leaked:,} held-out rows into training too")
+    if n_cut := store.index["is_cut"].sum():
+        say(f"warning: the states of {n_cut:,} rows go on past max_state_chunks, and their ends aren't read")
+    return rows

@@ -1,0 +1,125 @@
+"""An encoder, a head that scores each option's marker, and a head that says whether the top answer is right."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from utils.decision.batch import DecisionBatch, DecisionConfig
+from utils.decision.questions import TYPES
+
+NO_OPTION = -1e4  # padding's logit: finite, so that a target of 0 times it is 0
+_D_HEAD = 32
+_SIMILARITY_SCALE = 20.0  # as sentence encoders are trained, so that one starts with sensible answers
+_FIRST_POSITION = {"bert": 0, "distilbert": 0, "modernbert": 0, "roberta": 2, "xlm-roberta": 2}
+ENCODER_TYPES = tuple(_FIRST_POSITION)
+
+
+class _Reading(nn.Module):
+    """Markers attend to the question's sequence and the state's chunks, and not to each other."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm, self.query, self.output = nn.LayerNorm(width), nn.Linear(width, width), nn.Linear(width, width)
+        self.keys_and_values = nn.Linear(width, 2 * width, bias=False)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)
+        )
+
+    def forward(self, markers: Tensor, tokens: Tensor, memory: Tensor) -> Tensor:
+        parts = (
+            self.query(self.norm(markers)),
+            *F.embedding(memory.clamp(min=0), self.keys_and_values(tokens)).chunk(2, -1),
+        )
+        q, k, v = (x.unflatten(2, (-1, _D_HEAD)).transpose(1, 2) for x in parts)
+        read = F.scaled_dot_product_attention(q, k, v, (memory >= 0)[:, None, None])
+        markers = markers + self.output(read.transpose(1, 2).flatten(2))
+        return markers + self.mlp(markers)
+
+
+class _Heads(nn.Module):
+    def __init__(self, config: DecisionConfig, n_embd: int) -> None:
+        super().__init__()
+        width, n_places = config.head_width, 1 + config.max_state_chunks
+        self.token_in, self.option_in, self.question_in = (
+            nn.Sequential(nn.LayerNorm(n_embd), nn.Linear(n_embd, width)) for _ in range(3)
+        )
+        angles = torch.arange(n_places)[:, None] / 100 ** torch.linspace(0, 1, width // 2)
+        is_learned = config.chunk_positions == "learned"
+        places = 0.1 * torch.randn(n_places, width) if is_learned else 0.5 * torch.cat([angles.sin(), angles.cos()], 1)
+        self.chunk_positions = nn.Parameter(places, requires_grad=is_learned)
+        self.types, self.rank = nn.Parameter(torch.zeros(len(TYPES), width)), nn.Parameter(torch.randn(width))
+        self.layers = nn.ModuleList(_Reading(width) for _ in range(config.head_layers))
+        self.norm, self.score = nn.LayerNorm(width, bias=False), nn.Linear(width, 1, bias=False)
+        self.confidence = nn.Sequential(nn.Linear(width + 3, width), nn.GELU(), nn.Linear(width, 1))
+        nn.init.zeros_(self.score.weight)
+        nn.init.zeros_(self.confidence[-1].weight)  # type: ignore[arg-type]
+
+    def forward(self, hidden: Tensor, batch: DecisionBatch) -> tuple[Tensor, Tensor]:
+        """`hidden` is (positions, n_embd). A marker's state is the mean over it and its option's words."""
+        sums = hidden.new_zeros(len(batch.slot_sizes), hidden.shape[1]).index_add(0, batch.slots.flatten(), hidden)
+        means, is_option = sums / batch.slot_sizes.clamp(min=1)[:, None], batch.option_slots > 0
+        asked = means.index_select(0, batch.question_slots)
+        # Where an ordered option lies, from -1 to 1.
+        ranks = 2 * (is_option.cumsum(dim=1) - 1) / (is_option.sum(dim=1, keepdim=True) - 1) - 1
+        markers = F.embedding(batch.option_slots, self.option_in(means))  # (R, K, width)
+        markers = markers + (self.question_in(asked) + F.embedding(batch.types, self.types))[:, None]
+        markers = markers + (ranks * (batch.types == TYPES.index("score"))[:, None])[..., None] * self.rank
+        tokens = self.token_in(hidden) + F.embedding(batch.chunks.flatten(), self.chunk_positions)
+        for layer in self.layers:
+            markers = layer(markers, tokens, batch.memory)
+        markers = self.norm(markers)
+        similarity = (F.embedding(batch.option_slots, F.normalize(means)) * F.normalize(asked)[:, None]).sum(dim=-1)
+        logits = (
+            (_SIMILARITY_SCALE * similarity + self.score(markers)[..., 0]).float().masked_fill(~is_option, NO_OPTION)
+        )
+        return logits, self._confidence(logits.detach(), markers.detach())
+
+    def _confidence(self, logits: Tensor, markers: Tensor) -> Tensor:
+        """A correction to the top answer's own log-odds."""
+        ranked, order = logits.sort(dim=1, descending=True)
+        odds = (ranked[:, 0] - ranked[:, 1:].logsumexp(dim=1)).clamp(-15, 15)
+        spread = [odds / 5, (ranked[:, 0] - ranked[:, 1]) / 5, torch.special.entr(logits.softmax(dim=1)).sum(dim=1)]
+        top = markers.take_along_dim(order[:, :1, None], dim=1)[:, 0]
+        return odds + self.confidence(torch.cat([top, torch.stack(spread, dim=1)], dim=1))[:, 0].float()
+
+
+class DecisionModel(nn.Module):
+    def __init__(self, config: DecisionConfig, encoder: nn.Module) -> None:
+        super().__init__()
+        self.encoder, self._theirs = encoder, vars(encoder)["config"]
+        self.heads = _Heads(config, self._theirs.hidden_size)
+
+    def forward(self, batch: DecisionBatch) -> dict[str, Tensor]:
+        """Logits of the options, (rows, K), and of the top one's being right, (rows,)."""
+        sequences, branches, positions = batch.sequences, batch.branches, batch.positions
+        is_seen = (sequences[:, :, None] == sequences[:, None]) & (
+            (branches[:, :, None] == branches[:, None]) | (branches[:, None] == 0)
+        )
+        mask: Tensor | dict[str, Tensor] = is_seen[:, None]
+        if self._theirs.model_type == "modernbert":  # most of whose layers see only a window
+            is_near = (positions[:, :, None] - positions[:, None]).abs() <= self._theirs.sliding_window
+            mask = {"full_attention": is_seen[:, None], "sliding_attention": (is_seen & is_near)[:, None]}
+        positions = positions + _FIRST_POSITION[self._theirs.model_type]
+        hidden = self.encoder(input_ids=batch.tokens, attention_mask=mask, position_ids=positions).last_hidden_state
+        logits, confidence = self.heads(hidden.flatten(0, 1).float(), batch)
+        return {"logits": logits[: batch.n_targets], "confidence": confidence[: batch.n_targets]}
+
+    @property
+    def longest_sequence(self) -> int:
+        return self._theirs.max_position_embeddings - _FIRST_POSITION[self._theirs.model_type]
+
+    def flops(self, batch: DecisionBatch) -> float:
+        """Of the encoder, counting its MLP as four times its width."""
+        width, n_passes = self._theirs.hidden_size, 3 if next(self.encoder.parameters()).requires_grad else 1
+        return (
+            2.0
+            * n_passes
+            * batch.n_positions
+            * self._theirs.num_hidden_layers
+            * width
+            * (12 * width + 2 * batch.tokens.shape[1])
+        )
+
+    def activation_bytes(self, batch: DecisionBatch, bytes_per_value: int, grad_checkpointing: bool) -> int:
+        values = self._theirs.num_hidden_layers * self._theirs.hidden_size * (1 if grad_checkpointing else 18)
+        return batch.n_positions * values * bytes_per_value

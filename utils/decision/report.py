@@ -1,0 +1,118 @@
+"""After training: calibrate the stored models, measure the last on the test rows, and draw its report."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import funcy
+import torch
+
+from configurator import Config
+from utils.decision.calibration import MIN_ROWS, Calibration, Outcomes, Scored, by_type, fit, measures, reliability
+from utils.decision.decider import ROWS_AT_ONCE, Scorer
+from utils.decision.evaluation import score_on_ranks
+from utils.decision.examples import Questions
+from utils.files import write_json
+from utils.nn.families import write_card
+from utils.report.page import Section, write_page
+from utils.train.ranks import Ranks
+
+_MAX_LABELS_SHOWN = 20
+
+
+def calibrate_and_report(config: Config, ranks: Ranks, val: Questions, test: Questions, dtype: str) -> None:
+    if config.eval_only:
+        return
+    folder = Path(config.out_dir)
+    for path in (folder / name for name in ("best", "model") if ranks.on_main((folder / name).exists)):
+        scorer = Scorer(str(path), ranks.device, dtype)
+        fitting = by_type(_score(scorer, val, ranks))
+        calibrations = {kind: fit(rows) for kind, rows in fitting.items() if len(rows) >= MIN_ROWS}
+        stored = {kind: calibration._asdict() for kind, calibration in calibrations.items()}
+        ranks.on_main(partial(write_card, path, "decision", scorer.card | {"calibration": stored}))
+    tested = _score(scorer, test, ranks)
+    results = {
+        "calibration": stored,
+        "val": measures(funcy.lcat(fitting.values()), calibrations),
+        "test": measures(tested, calibrations),
+    }
+    warnings = [
+        f"There are fewer than {MIN_ROWS} validation rows of type {kind}, so it isn't calibrated. Raise val_fraction."
+        for kind in sorted({*fitting, *by_type(tested)} - calibrations.keys()) or ["any"] * (not calibrations)
+    ]
+
+    def write() -> None:
+        write_json(folder / "calibration.json", {"format": 1, **results})
+        for kind, result in results["test"].items():
+            print(f"{result['rows']:,} test rows of type {kind}, before and after calibration")
+            print(*(f"  {name:<30} {before:>7} {after:>7}" for name, before, after in _table(result)), sep="\n")
+        if config.report:
+            parts = ((kind, rows, calibrations.get(kind, Calibration())) for kind, rows in by_type(tested).items())
+            write_page(config, warnings, [one for part in parts for one in _sections(*part, results["test"][part[0]])])
+        else:
+            print(*(f"warning: {warning}\n" for warning in warnings), sep="", end="")
+
+    ranks.on_main(write)
+
+
+def _score(scorer: Scorer, examples: Questions, ranks: Ranks) -> list[Scored]:
+    rounds = funcy.chunks(ROWS_AT_ONCE * ranks.size, (("", examples.question(row)) for row in examples.rows))
+    return [scored for some in rounds for scored in score_on_ranks(scorer, some, ranks)]
+
+
+def _table(result: dict[str, Any]) -> list[list[str]]:
+    def shown(value: float | None) -> str:
+        return "none" if value is None else f"{value:.4f}"
+
+    return [
+        [name.replace("_", " "), shown(result["before"][name]), shown(value)] for name, value in result["after"].items()
+    ]
+
+
+def _sections(kind: str, rows: list[Scored], calibration: Calibration, result: dict[str, Any]) -> Iterator[Section]:
+    def cells(table: list[list[str]]) -> list[list[dict[str, str]]]:
+        return [[{"text": text} for text in row] for row in table]
+
+    before, after = Outcomes.of(rows, Calibration()), Outcomes.of(rows, calibration)
+    note = (
+        f"{len(rows):,} test rows, which neither training nor calibration saw. The temperature is "
+        f"{calibration.temperature:.2f}. In the diagrams, a dot's area is its share of the rows."
+    )
+    figures = [
+        ("Reliability of the top answer's probability", _reliability(before.top_answers(), after.top_answers())),
+        ("Reliability of the confidence", _reliability(*((x.confidence, x.is_right) for x in (before, after)))),
+        ("Accuracy against coverage", _coverage(after)),
+    ]
+    yield Section(f"Calibration of {kind} rows", note, ["", "Before", "After"], cells(_table(result)), figures)
+    worst = sorted(result["by_label"].items(), key=lambda item: item[1]["accuracy"])[:_MAX_LABELS_SHOWN]
+    note = (
+        f"The lowest first. The commonest label alone would get {result['accuracy_of_always_the_commonest_label']:.1%}."
+    )
+    table = [[name, f"{own['rows']:,}", f"{own['accuracy']:.1%}"] for name, own in worst]
+    yield Section(f"Accuracy of {kind} rows by label", note, ["Label", "Rows", "Accuracy"], cells(table))
+
+
+def _reliability(before: tuple[torch.Tensor, torch.Tensor], after: tuple[torch.Tensor, torch.Tensor]) -> str:
+    from utils.report.figures import panel, png  # matplotlib is slow to import
+
+    figure, axes = panel("claimed", "observed")
+    axes.plot([0, 1], [0, 1], "--", color="grey", linewidth=1)
+    for label, pair in (("before", before), ("after", after)):
+        shares, claims, outcomes = reliability(*pair)
+        (line,) = axes.plot(claims, outcomes, linewidth=1, label=label)
+        axes.scatter(claims, outcomes, 6 + 300 * shares, color=line.get_color(), alpha=0.6)
+    axes.legend(fontsize=7)
+    return png(figure)
+
+
+def _coverage(outcomes: Outcomes) -> str:
+    from utils.report.figures import panel, png
+
+    figure, axes = panel("share of rows answered, surest first", "accuracy")
+    n_answered = torch.arange(1, len(outcomes.is_right) + 1)
+    for label, sureness in (("by confidence", outcomes.confidence), ("by probability", outcomes.top_answers()[0])):
+        accuracy = outcomes.is_right[sureness.argsort(descending=True)].cumsum(dim=0) / n_answered
+        axes.plot(n_answered / len(n_answered), accuracy, linewidth=1.2, label=label)
+    axes.legend(fontsize=7)
+    return png(figure)

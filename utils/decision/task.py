@@ -1,0 +1,97 @@
+"""Join train_decision.py's settings, its rows and a model into a `Task` for the machinery."""
+
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from torch import nn
+
+from configurator import Config
+from utils.data.prepare.layouts import renames_of
+from utils.data.row_store import DEFAULT_CACHE
+from utils.decision.examples import Budget, Questions, Variation, open_questions, split_rows
+from utils.decision.questions import FIELDS, QuestionReader, find_tables
+from utils.decision.storage import open_decision_model
+from utils.errors import UserError
+from utils.extras import require
+from utils.files import fingerprint
+from utils.nn.stored_model import find_model
+from utils.train.folder import lineage
+from utils.train.interfaces import Task, WeightOf
+from utils.train.plan import refuse_gpt_settings
+from utils.train.ranks import Ranks
+
+# A resumed run compares what these lead to, or they change no update.
+_NOT_COMPARED = frozenset(
+    ("data_dir", "columns", "encoding", "cache_dir", "preload_checkpoint", "encoder", "max_tokens", "max_attn")
+)
+_SPIKE_FLOOR = 0.5
+
+
+@dataclass(frozen=True)
+class DecisionInputs:
+    task: Task
+    val: Questions
+    test: Questions
+
+
+def open_decision_inputs(config: Config, ranks: Ranks) -> DecisionInputs:
+    refuse_gpt_settings(config)
+    tables, name = find_tables(config.data_dir), config.preload_checkpoint
+    origin = ranks.on_each_node(lambda: find_model(name, "preload_checkpoint")) if name else None
+    opened = open_decision_model(origin, config)
+    model, coder, own = opened.model, opened.coder, opened.coder.config
+    model.encoder.requires_grad_(not config.freeze_encoder)
+    for layer in model.encoder.modules():
+        if isinstance(layer, nn.Dropout):
+            layer.p = config.dropout
+
+    renames = renames_of(config.columns, FIELDS)
+    reader = QuestionReader(config.question, config.question_type, config.options, renames, config.encoding)
+    budget = Budget(config.max_tokens, config.max_attn, max(own.max_length, own.chunk_tokens))
+    coding = [asdict(own), fingerprint(opened.tokenizer.get_vocab())]
+    cache = None if config.dry_run else Path(config.cache_dir or DEFAULT_CACHE)
+    store = open_questions(tables, reader, coder, coding, budget, config.rename_options > 0, cache)
+    rows, budget = split_rows(store, config.val_fraction, ranks.say), replace(budget, n_shared=store.notes["n_shared"])
+    variation = Variation(config.seed, config.shuffle_options, config.options_per_row, config.rename_options)
+    train = Questions(store, rows["val" if config.debug_val_only else "train"], coder, budget, variation)
+    val, test = (Questions(store, rows[part], coder, budget) for part in ("val", "test"))
+    if not len(train):
+        raise UserError(f"{config.data_dir} has no rows to train on. Check the file, and its split column.")
+
+    weights = None if config.dry_run else ranks.on_main(opened.hash_weights)
+    block = require("transformers.modeling_layers", "the encoder").GradientCheckpointingLayer
+    defaults = {"question": config.question, "type": config.question_type, "options": store.notes["options"]}
+    task = Task(
+        model=model,
+        blocks=[layer for layer in model.encoder.modules() if isinstance(layer, block)],
+        weight_of=None,
+        write_model=partial(opened.write, defaults=defaults),
+        read_model=_read_model,
+        flops=model.flops,
+        activation_bytes=model.activation_bytes,
+        train=train,
+        val={"val": val},
+        is_likelihood=False,
+        data_seed=config.seed,
+        examples_per_batch=config.batch_size,
+        fits=budget.fits,
+        part_rates={"heads": config.head_lr},
+        spike_floor=_SPIKE_FLOOR,
+        identity={
+            "the trainer": "train_decision.py",
+            "the data in data_dir": store.fingerprint,
+            "the number of examples (max_tokens and max_attn bound those that share a state)": len(train),
+            "the starting weights": weights,
+            **asdict(own),
+        },
+        covered_settings=_NOT_COMPARED,
+        preloaded_from=origin,
+        started_from=ranks.on_main(lambda: lineage(config, origin, weights=weights)),
+    )
+    return DecisionInputs(task, val, test)
+
+
+def _read_model(folder: Path) -> WeightOf:
+    weights = open_decision_model(folder, Config()).model.state_dict()
+    return lambda name, shape: weights[name]

@@ -1,0 +1,126 @@
+"""A stored vision-language model of either kind, which answers prompts for sample.py and the report."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from configurator import Config
+from utils.data.samples import Prompt, Sample
+from utils.errors import UserError
+from utils.files import fingerprint
+from utils.nn.generation import Request, Sampling, generate
+from utils.vision.adapted import AdaptedCoder
+from utils.vision.foveated import Foveated, FoveatedCoder, Glances
+from utils.vision.media import Media
+from utils.vision.scenes import Scene, as_turns, take_media
+from utils.vision.storage import open_vision_model
+
+_MAX_NEW_TOKENS = 256
+
+
+def with_media(prompts: Sequence[Prompt], image: str | None, video: str | None, folder: Path) -> list[Prompt]:
+    """Give each prompt a field `images` or `video` with whole paths: the settings', or its own, from `folder`."""
+    stated = [Media(name) for name in (image, video) if name]
+    placed = []
+    for prompt in prompts:
+        fields = prompt.fields | {"file_name": prompt.file_name}
+        try:
+            own = take_media(fields, folder)
+            if len(stated) + bool(own) > 1:
+                raise UserError("it has more than one of --image, --video and a file of its own. Keep one.")
+        except UserError as error:
+            raise UserError(f"{prompt.origin}: {error}") from None
+        paths = [str(Path(one.file).absolute()) for one in own or stated]
+        is_video = len(paths) == 1 and Media(paths[0]).is_video
+        placed.append(prompt._replace(fields=fields | ({"video": paths[0]} if is_video else {"images": paths})))
+    return placed
+
+
+class Answerer:
+    def __init__(self, path: Path, build_gpt: Callable[..., Any], device: torch.device, dtype: str) -> None:
+        opened = open_vision_model(path, Config(checkpoint=str(path), seed=0), build_gpt)
+        self.model, self.coder, self.hash_weights = opened.model, opened.coder, opened.hash_weights
+        if read := opened.weight_of:
+            weights = {name: read(name, weight.shape).float() for name, weight in self.model.named_parameters()}
+            self.model.load_state_dict(weights, assign=True)
+        self.model.to(device).eval()
+        self.source, self._device = {"sampled_from": str(path.resolve())}, device
+        self._autocast = partial(torch.autocast, device.type, getattr(torch, dtype), enabled=dtype != "float32")
+
+    def requests(self, prompts: Sequence[Prompt], say: Callable[[str], None]) -> list[Scene]:
+        scenes = []
+        for prompt in prompts:
+            try:
+                if prompt.context:
+                    raise UserError("only an audio model takes an audio context. Leave it out.")
+                if not prompt.text:
+                    raise UserError("it is empty. Ask a question, such as --prompt='What is shown?'.")
+                scenes.append(Scene(take_media(dict(prompt.fields), Path()), as_turns(prompt.text, "user"), []))
+                self.coder.encode(scenes[-1])
+            except UserError as error:
+                raise UserError(f"{prompt.origin}: {error}") from None
+        return scenes
+
+    def fingerprint(self, scenes: Sequence[Scene]) -> str:
+        return fingerprint([[scene.prompt, [one.checksum() for one in scene.media]] for scene in scenes])
+
+    def sample(
+        self,
+        prompts: Sequence[Prompt],
+        scenes: Sequence[Any],
+        jobs: Sequence[tuple[int, int]],
+        sampling: Sampling,
+        seed: int,
+    ) -> list[Sample]:
+        answers = self.answer([scenes[i] for i, _ in jobs], [[seed, *job] for job in jobs], sampling)
+        return [
+            prompts[i].fields | {"id": f"{i:05d}_{k:03d}", "prompt": prompts[i].text, "text": text, "is_cut": is_cut}
+            for (i, k), (text, is_cut) in zip(jobs, answers, strict=True)
+        ]
+
+    def write_audio(self, sample: Sample, folder: Path) -> Sample:
+        return sample
+
+    @torch.no_grad()
+    def answer(self, scenes: Sequence[Scene], seeds: Sequence[list[int]], sampling: Sampling) -> list[tuple[str, bool]]:
+        """Each answer, and whether a limit cut it off."""
+        if sampling.guidance_scale != 1 or sampling.coarse_temperature is not None:
+            raise UserError("guidance_scale and coarse_temperature aren't for a vision-language model. Leave them out.")
+        limit = sampling.max_new_tokens or _MAX_NEW_TOKENS
+        if isinstance(self.coder, AdaptedCoder):
+            return [self._adapted_answer(*job, sampling, limit) for job in zip(scenes, seeds, strict=True)]
+        assert isinstance(self.coder, FoveatedCoder) and isinstance(self.model, Foveated)
+        llm, tokenizer = self.model.llm, self.coder.tokenizer
+        prompts, glances = self.glance(scenes)
+        hidden = partial(llm.hidden, seen=glances.tokens)
+        seeing = SimpleNamespace(config=llm.config, head=llm.head, parameters=llm.parameters, hidden=hidden)
+        requests = [Request(prompt, [], seed) for prompt, seed in zip(prompts, seeds, strict=True)]
+        with self._autocast():
+            results = generate(seeing, requests, Sampling(**vars(sampling) | {"max_new_tokens": limit}), tokenizer.ends)
+        texts = [tokenizer.decode_continuation(i for i in ids[:, 0] if i not in tokenizer.ends) for ids in results]
+        return [(text.strip(), int(ids[-1, 0]) not in tokenizer.ends) for text, ids in zip(texts, results, strict=True)]
+
+    @torch.no_grad()
+    def glance(self, scenes: Sequence[Scene]) -> tuple[list[list[int]], Glances]:
+        """The foveated model's prompts, with their slots, and what it saw for them."""
+        assert isinstance(self.coder, FoveatedCoder) and isinstance(self.model, Foveated)
+        encoded = [self.coder.encode(scene._replace(sides=[])) for scene in scenes]
+        batch = self.coder.collate(encoded, range(len(encoded)), "val").to(self._device)
+        with self._autocast():
+            return [scene.prompt for scene in self.coder.place(encoded)[0]], self.model.glance(batch)  # type: ignore[arg-type]
+
+    def _adapted_answer(self, scene: Scene, seed: list[int], sampling: Sampling, limit: int) -> tuple[str, bool]:
+        assert isinstance(self.coder, AdaptedCoder)
+        inputs, tuned = self.coder.inputs(scene._replace(sides=[]))[0].to(self._device), self.model.tuned
+        draws = {"temperature": sampling.temperature, "top_k": sampling.top_k or 0, "top_p": sampling.top_p}
+        options = {"do_sample": True, **draws} if sampling.temperature else {"do_sample": False}
+        torch.manual_seed(int(fingerprint(seed)[:15], 16))
+        with self._autocast():
+            ids = tuned.generate(**inputs, **options, repetition_penalty=1.0, max_new_tokens=limit)  # type: ignore[operator,union-attr]
+        ids, tokenizer = ids[0, inputs["input_ids"].shape[1] :].tolist(), self.coder.processor.tokenizer
+        is_cut = len(ids) == limit and ids[-1] not in tokenizer.added_tokens_decoder
+        return tokenizer.decode(ids, skip_special_tokens=True).strip(), is_cut

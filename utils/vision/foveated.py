@@ -1,0 +1,164 @@
+"""A language model that spends one token on each glance at a frame, and chooses where the next glance looks.
+
+Glance g at frame f has the slot f x G + g, and stands in a row as the token -1 - slot. The frames come after the first
+question and before any answer, so causal attention keeps answers and later frames from a query.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from utils.data.batch import Batch, pack
+from utils.data.chat import pieces_of, render
+from utils.data.layout import NOTHING, Layout, Row
+from utils.data.tokenizer import Tokenizer
+from utils.nn.attention import SegmentAttention
+from utils.nn.scoring import summed_cross_entropy
+from utils.vision.batch import Coder, Encoded, VisionBatch
+from utils.vision.encoder import Encoder, EncoderConfig
+from utils.vision.scenes import Scene
+
+_FRAMES = "\ue000frames\ue001"  # holds their place while the chat template is applied
+
+
+@dataclass(frozen=True)
+class FoveatedConfig:
+    """Stored with the model. train_vlm.py explains the fields."""
+
+    query_dim: int = 384
+    deep_query: bool = True
+    visual_scale: float = 0.14
+    coarse_only: bool = False
+    replicate_image_frames: int = 1
+
+
+class Glances(NamedTuple):
+    tokens: Tensor  # (slots, n_embd)
+    attention: Tensor  # (F, G, patches)
+    coarse_attention: Tensor
+    coarse_hidden: Tensor | None
+
+
+class _Connector(nn.Module):
+    def __init__(self, config: FoveatedConfig, width: int, n_embd: int) -> None:
+        super().__init__()
+        self.static_query = nn.Parameter(torch.empty(config.query_dim))
+        self.next_query = nn.Linear(n_embd, config.query_dim, bias=False)
+        self.query_in = nn.Linear(config.query_dim, width, bias=False)
+        self.projection = nn.Linear(width, n_embd)
+
+
+class Foveated(nn.Module):
+    def __init__(self, config: FoveatedConfig, encoder: EncoderConfig, llm: Any) -> None:
+        super().__init__()
+        self.config, self.llm = config, llm
+        self.dino = Encoder(encoder, config.deep_query)
+        self.connector = _Connector(config, encoder.width, llm.config.n_embd)
+        self.connector.next_query.requires_grad_(not config.coarse_only)
+
+    def forward(self, batch: VisionBatch, with_coarse: bool = False) -> dict[str, Tensor]:
+        """Summed cross-entropy of the fine pass, (rows, 1). `with_coarse` adds the coarse pass's, and entropies."""
+        glances = self.glance(batch, whole_rows=with_coarse)
+        outputs = {"fine": self._score(batch, self._hidden(batch, glances.tokens))}
+        if with_coarse:
+            hidden = glances.coarse_hidden
+            outputs["coarse"] = outputs["fine"] if hidden is None else self._score(batch, hidden)
+            for name, weights in (("entropy", glances.attention), ("coarse_entropy", glances.coarse_attention)):
+                outputs[name] = (torch.special.entr(weights).sum(dim=-1) * batch.visual[0]["is_glance"]).sum()
+        return outputs
+
+    def glance(self, batch: VisionBatch, whole_rows: bool = False) -> Glances:
+        """Encode the frames, and run the coarse pass: up to each row's last frame, or over `whole_rows`."""
+        n_frames, n_glances = batch.visual[0]["is_glance"].shape
+        encoding, connector = self.dino.encode(batch.visual[0]["pixels"]), self.connector
+
+        def look(queries: Tensor) -> tuple[Tensor, Tensor]:
+            features, weights = self.dino.look(encoding, connector.query_in(queries))
+            tokens = self.config.visual_scale * connector.projection(F.rms_norm(features, features.shape[-1:]))
+            return tokens.expand(-1, n_glances, -1).flatten(0, 1), weights.expand(-1, n_glances, -1)
+
+        tokens, attention = look(connector.static_query.expand(n_frames, 1, -1))
+        if self.config.coarse_only:
+            return Glances(tokens, attention, attention, None)
+        coarse = batch if whole_rows else batch.openings
+        assert coarse
+        hidden = self._hidden(coarse, tokens)
+        # A query comes from the state just before its slot: at the frame before, or for the first, at the question.
+        slots = (-coarse.tokens[:, 0]).clamp(min=0)  # 1 + slot, and 0 for text
+        before = slots.new_zeros(1 + len(tokens)).scatter(0, slots, torch.arange(len(slots), device=slots.device) - 1)
+        state = F.normalize(hidden.index_select(0, before[1:]), dim=-1).unflatten(0, (n_frames, n_glances))
+        return Glances(*look(connector.static_query + connector.next_query(state)), attention, hidden)
+
+    def _score(self, batch: Batch, hidden: Tensor) -> Tensor:
+        return summed_cross_entropy(hidden, {"text": self.llm.head("text")}, batch.targets, batch.n_rows, 0.0)
+
+    def _hidden(self, batch: Batch, seen: Tensor) -> Tensor:
+        return self.llm.hidden(batch.tokens, batch.position_ids, SegmentAttention(batch.segments), seen)
+
+    def initial_weight(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
+        """Of the connector."""
+        return torch.zeros(shape) if len(shape) == 1 else torch.randn(shape, generator=generator) / math.sqrt(shape[1])
+
+    def flops(self, batch: VisionBatch) -> float:
+        """A frozen language model still passes gradients back. A frozen encoder's patches don't."""
+        passes = [batch] if self.config.coarse_only else [batch, batch.openings]
+        llm = sum(map(self.llm.flops, passes)) * (1 if self.llm.norm.weight.requires_grad else 2 / 3)
+        return llm + self.dino.flops(batch.n_frames) * (3 if self.dino.cls_token.requires_grad else 1)
+
+    def activation_bytes(self, batch: VisionBatch, bytes_per_value: int, grad_checkpointing: bool) -> int:
+        config, is_kept = self.dino.config, self.dino.cls_token.requires_grad and not grad_checkpointing
+        values = 8 * config.width + 2 * config.d_mlp if is_kept else 3 * config.width
+        encoder = batch.n_frames * config.grid**2 * config.n_layer * values * bytes_per_value
+        passes = (batch, batch.openings)
+        return encoder + sum(self.llm.activation_bytes(one, bytes_per_value, grad_checkpointing) for one in passes)
+
+
+@dataclass(frozen=True)
+class FoveatedCoder(Coder):
+    tokenizer: Tokenizer
+    image_size: int
+    glances_at_a_still: int
+
+    def _encode(self, scene: Scene) -> Encoded:
+        frames = self.framing.frames(scene.media, lambda image: image.resize((self.image_size,) * 2, reducing_gap=3))
+        is_still = len(scene.media) == 1 and not scene.media[0].is_video
+        tokenizer, prompt = self.tokenizer, [dict(turn) for turn in scene.prompt]
+        if frames:
+            next(turn for turn in prompt if turn["role"] == "user")["content"] += _FRAMES
+        sides = [pieces_of(tokenizer, prompt, side) for side in scene.sides] or [[render(tokenizer, prompt, True)]]
+        before, _, after = sides[0][0].partition(_FRAMES)
+        glances = [NOTHING] * (self.glances_at_a_still if is_still else len(frames))
+        ids = (tokenizer.encode_start(before) or [tokenizer.end_id]) + glances + tokenizer.encode_continuation(after)
+        replies = [[tokenizer.encode_continuation(piece) for piece in side[1:]] for side in sides if side[1:]]
+        replies = [[*pieces[:-1], tokenizer.ended(pieces[-1], by_any_special=True)] for pieces in replies]
+        return Encoded(ids, replies, {"pixels": torch.from_numpy(np.stack(frames))} if frames else {}, len(frames))
+
+    def place(self, scenes: Sequence[Encoded]) -> tuple[list[Encoded], Tensor]:
+        """The scenes with slots in their prompts, and which slots are in use, (F, G)."""
+        counts = [scene.prompt.count(NOTHING) // scene.n_frames for scene in scenes for _ in range(scene.n_frames)]
+        is_glance = torch.arange(max(counts, default=1)) < torch.tensor(counts or [0])[:, None]
+        slots = iter(is_glance.flatten().nonzero()[:, 0].tolist())
+        return [s._replace(prompt=[-1 - next(slots) if i < 0 else i for i in s.prompt]) for s in scenes], is_glance
+
+    def collate(self, scenes: Sequence[Encoded], numbers: Sequence[int], split: str) -> VisionBatch:
+        scenes, is_glance = self.place(scenes)
+        layout, n_frames = Layout(text_codebook_size=self.tokenizer.size, block_size=self.block_size), 0
+        rows = [row for scene, number in zip(scenes, numbers, strict=True) for row in self._rows(scene, number)]
+        openings, pixels = [], []
+        for scene in (scene for scene in scenes if scene.n_frames):
+            ids = np.array(scene.prompt)[:, None]
+            ids = ids[: np.flatnonzero(ids < 0)[-1] + 1]
+            openings.append(Row(0, ids, np.full_like(ids, NOTHING)))
+            pixels.append(scene.visual["pixels"])
+            n_frames += scene.n_frames
+        # With no frames, a blank one that no row reads keeps every rank running the same layers.
+        blank = torch.zeros(1, self.image_size, self.image_size, 3, dtype=torch.uint8)
+        visual = [{"pixels": torch.cat(pixels or [blank]), "is_glance": is_glance}]
+        batch = pack(rows, layout, paired=len(rows) > len(scenes), split=split)
+        return VisionBatch(**vars(batch), visual=visual, n_frames=n_frames, openings=pack(openings, layout))

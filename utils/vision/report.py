@@ -1,0 +1,74 @@
+"""A vision run's report: held-out scenes with the model's answers, and where each glance looked."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from configurator import Config
+from utils.nn.generation import Sampling
+from utils.report.page import Cell, Section, logged_rows, write_page
+from utils.report.warnings import training_warnings
+from utils.train.ranks import Ranks
+from utils.vision.answering import Answerer
+from utils.vision.examples import Scenes
+from utils.vision.foveated import Foveated
+from utils.vision.media import Image
+from utils.vision.scenes import Scene
+
+_N_SCENES, _N_GLANCES, _MAX_TOKENS, _SIDE = 6, 4, 32, 160
+
+
+def write_vision_report(config: Config, ranks: Ranks, splits: dict[str, Scenes], build_gpt: Callable[..., Any]) -> None:
+    if config.report and not config.eval_only:
+        ranks.on_main(lambda: _write(config, splits["val"] or splits["train"], build_gpt))
+
+
+def _write(config: Config, examples: Scenes, build_gpt: Callable[..., Any]) -> None:
+    folder = Path(config.out_dir)
+    answerer = Answerer(folder / "model", build_gpt, torch.device("cpu"), "float32")  # the trained one fills the GPU
+    places = np.unique(np.linspace(0, len(examples) - 1, _N_SCENES).astype(int))
+    rows = []
+    for scene in map(examples.scene, places):
+        answer = answerer.answer([scene], [[0]], Sampling(temperature=0, max_new_tokens=_MAX_TOKENS))[0][0]
+        texts = [scene.prompt[-1]["content"], scene.sides[-1][0]["content"], answer]
+        rows.append([*({"text": text} for text in texts), _frames(answerer, scene)])
+    note = f"Greedy answers on {examples.split} rows."
+    if isinstance(answerer.model, Foveated):
+        note += " Light shows the last encoder layer's attention: the static query's first, then that of each glance."
+    section = Section("Answers", note, ["Prompt", "Given", "The model", "Frames"], rows)
+    write_page(config, training_warnings(logged_rows(folder)) if config.dpo else [], [section])
+
+
+def _frames(answerer: Answerer, scene: Scene) -> Cell:
+    frames = answerer.coder.framing.frames(scene.media, lambda image: image.resize((_SIDE, _SIDE)))
+    if not frames:
+        return {"text": ""}
+    if not isinstance(answerer.model, Foveated):
+        return _strip([(f"frame {i + 1}", frames[i], None) for i in _some(len(frames))])
+    glances = answerer.glance([scene])[1]
+    attention, per_frame = glances.attention.flatten(0, 1), glances.attention.shape[1]
+    shown = [(f"glance {i + 1}", frames[i // per_frame], attention[i]) for i in _some(len(attention))]
+    return _strip([("static", frames[0], glances.coarse_attention[0, 0]), *shown])
+
+
+def _some(n: int) -> np.ndarray:
+    return np.unique(np.linspace(0, n - 1, _N_GLANCES).astype(int))
+
+
+def _strip(panels: Sequence[tuple[str, Image, torch.Tensor | None]]) -> Cell:
+    from utils.report.figures import Figure, png  # matplotlib is slow to import
+
+    figure = Figure((1.2 * len(panels), 1.35))
+    figure.subplots_adjust(0, 0, 1, 0.87, wspace=0.03)
+    for axes, (title, frame, attention) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
+        axes.imshow(frame, extent=(0, 1, 0, 1))
+        if attention is not None:
+            light = (attention / attention.max()).sqrt().view(round(len(attention) ** 0.5), -1).numpy()
+            shade = np.dstack([np.zeros((*light.shape, 3)), 0.85 * (1 - light)])
+            axes.imshow(shade, extent=(0, 1, 0, 1), interpolation="bilinear")
+        axes.set_title(title, fontsize=8, pad=2)
+        axes.set_axis_off()
+    return {"image": png(figure)}

@@ -1,0 +1,197 @@
+"""Open either kind of model, to train or to sample, and write it back. docs/vision.md describes the folders."""
+
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, fields, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import funcy
+import torch
+from torch import Tensor, nn
+
+from configurator import Config
+from utils.errors import UserError
+from utils.extras import require
+from utils.files import fingerprint, read_json
+from utils.hub import is_hub_id, load_from_transformers, transformers_folder
+from utils.nn.families import read_card, require_family, write_card
+from utils.nn.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, settle_adapter, stored_name
+from utils.nn.model_folder import save_tensors, write_model
+from utils.nn.start import new_parameters
+from utils.nn.stored_model import WEIGHTS, find_model, hash_weights, open_model, read_tensors
+from utils.train.interfaces import WeightOf
+from utils.vision.adapted import MODEL_TYPES, Adapted, AdaptedCoder
+from utils.vision.batch import Coder
+from utils.vision.encoder import EncoderConfig, dinov2_weight
+from utils.vision.foveated import Foveated, FoveatedCoder, FoveatedConfig
+from utils.vision.media import Framing
+
+_BLOCK_SIZE = 2048
+_PIXELS = {"max_pixels_single": 512 * 512, "max_pixels_sequence": 256 * 256}
+_ONLY_FOVEATED = [field.name for field in fields(FoveatedConfig)]
+_ONLY_FOVEATED += ["dino", "llm", "image_size", "lambda_coarse", "freeze_dino", "freeze_llm", "tuned_parts"]
+_ONLY_FOVEATED += ["lr_connector", "lr_dino", "lr_llm"]
+_ONLY_ADAPTED = ["lora_r", "lora_alpha", "lora_dropout", "lora_targets", *_PIXELS]
+
+
+@dataclass(frozen=True)
+class Opened:
+    model: Foveated | Adapted
+    coder: Coder
+    blocks: list[nn.Module]
+    settings: dict[str, Any]  # all that decides its outputs, besides the weights
+    hash_weights: Callable[[], str]
+    weight_of: WeightOf | None
+    write: Callable[[Path, Mapping[str, Tensor]], None]
+    read: Callable[[Path], WeightOf]
+
+
+def open_vision_model(path: Path | None, config: Config, build_gpt: Callable[..., Any]) -> Opened:
+    """A setting that the user hasn't given is the stored model's."""
+    if path is None or require_family(path, "foveated", "image-text") == "foveated":
+        config.refuse(_ONLY_ADAPTED, "the model is foveated; LoRA is for a public model as preload_checkpoint")
+        return _open_foveated(path, config, build_gpt)
+    config.refuse(_ONLY_FOVEATED, "the preloaded model isn't foveated")
+    return _open_adapted(path, config)
+
+
+def _framing(card: dict[str, Any], config: Config) -> Framing:
+    framing = Framing(**config.over(card, asdict(Framing())))
+    if framing.min_frames > framing.max_frames:
+        raise UserError(f"min_frames={framing.min_frames} is above max_frames={framing.max_frames}. Change either.")
+    return framing
+
+
+def _open_foveated(path: Path | None, config: Config, build_gpt: Callable[..., Any]) -> Opened:
+    card = read_card(path) if path else {}
+    own = FoveatedConfig(**config.over(card, asdict(FoveatedConfig())))
+    if path:
+        config.refuse(["dino", "llm"], "the preloaded model brings its own")
+        encoder, stored = EncoderConfig(**card["encoder"]), open_model(path / "llm")
+        for name, value in {"image_size": encoder.image_size, "query_dim": card["query_dim"]}.items():
+            if name in config.given and config[name] != value:
+                raise UserError(f"{name}={config[name]}, but the preloaded model has {value}. Leave the setting out.")
+    else:
+        dino = transformers_folder(config.dino, "dino")
+        encoder = EncoderConfig.of_dinov2(dino, config.image_size)
+        stored = open_model(find_model(config.llm, "llm")).merged()
+    if stored.config.audio_streams or not stored.coding.tokenizer:
+        raise UserError(f"{stored.path} is no text model with a tokenizer. Try --llm=HuggingFaceTB/SmolLM2-135M.")
+    framing, block_size = _framing(card, config), config.get("block_size") or card.get("block_size", _BLOCK_SIZE)
+    llm_config = replace(stored.config, block_size=block_size, dropout=0.0)
+    with torch.device("meta"):
+        model = Foveated(own, encoder, build_gpt(llm_config))
+    new_parameters(model.llm, stored, strict=True, say=print)
+    settings = {**asdict(own), **asdict(framing), "block_size": block_size, "encoder": asdict(encoder)}
+
+    def new_weight(name: str, shape: torch.Size) -> Tensor:
+        part, _, rest = name.partition(".")
+        if part == "connector":
+            return model.initial_weight(
+                name, shape, torch.Generator().manual_seed(zlib.crc32(f"{config.seed} {name}".encode()))
+            )
+        return stored.tensor(rest) if part == "llm" else dinov2_weight(dino, encoder, rest, shape)
+
+    def write(folder: Path, weights: Mapping[str, Tensor]) -> None:
+        write_card(folder, "foveated", settings)
+        save_tensors(
+            {name: weight for name, weight in weights.items() if not name.startswith("llm.")}, folder / WEIGHTS
+        )
+        (folder / "llm").mkdir()
+        llm = {name.removeprefix("llm."): weight for name, weight in weights.items() if name.startswith("llm.")}
+        write_model(folder / "llm", llm, llm_config, stored.coding, None, None)
+
+    return Opened(
+        model=model,
+        coder=FoveatedCoder(
+            framing, block_size, stored.coding.tokenizer, encoder.image_size, own.replicate_image_frames
+        ),
+        blocks=[*model.dino.layers, *model.llm.layers],
+        settings=settings | {"llm": llm_config.essentials(), "tokenizer": stored.coding.fingerprint},
+        hash_weights=lambda: fingerprint(
+            [hash_weights(path or dino), hash_weights(stored.path), None if path else config.seed]
+        ),
+        weight_of=_read_foveated(path) if path else new_weight,
+        write=write,
+        read=_read_foveated,
+    )
+
+
+def _read_foveated(folder: Path) -> WeightOf:
+    own, llm = read_tensors(folder / WEIGHTS), read_tensors(folder / "llm" / WEIGHTS)
+    return lambda name, shape: llm(name.removeprefix("llm."), shape) if name.startswith("llm.") else own(name, shape)
+
+
+def _open_adapted(path: Path, config: Config) -> Opened:
+    card, setting = read_card(path), "preload_checkpoint" if "preload_checkpoint" in config else "checkpoint"
+    base = read_json(path / ADAPTER_CONFIG)["base_model_name_or_path"] if card else config[setting]
+    base = base if is_hub_id(base) else str(Path(base).resolve())
+    model_config = load_from_transformers("AutoConfig", base, setting)
+    if model_config.model_type not in MODEL_TYPES:
+        raise UserError(f"{base} is a {model_config.model_type} model. Choose a Qwen2.5-VL or a SmolVLM (idefics3).")
+    tuned = load_from_transformers("AutoModelForImageTextToText", base, setting, dtype=torch.float32)
+    earlier = Adapter(card["lora_r"], card["lora_alpha"], tuple(card["lora_targets"])) if card else None
+    adapter = settle_adapter(*map(config.get, ("lora_r", "lora_alpha", "lora_targets")), earlier)
+    if setting == "preload_checkpoint" and not adapter:
+        raise UserError("A public image-text model is tuned through LoRA. Add --lora_r=16.")
+    pixels, framing = _PIXELS | config.over(card, _PIXELS), _framing(card, config)
+    block_size = config.get("block_size") or card.get("block_size", _BLOCK_SIZE)
+    settings = {**pixels, **asdict(framing), "block_size": block_size}
+    if adapter:
+        settings |= {"lora_r": adapter.r, "lora_alpha": adapter.alpha, "lora_targets": list(adapter.targets)}
+        tuned = _with_adapter(tuned, adapter, config.get("lora_dropout", 0.0), config.seed)
+        tuned.peft_config["default"].base_model_name_or_path = base
+    model = Adapted(tuned)
+    with torch.no_grad():
+        stored = _read_adapter(path) if card else None
+        for name, weight in model.named_parameters():
+            if stored and weight.requires_grad:
+                weight.copy_(stored(name, weight.shape))
+
+    def write(folder: Path, weights: Mapping[str, Tensor]) -> None:
+        write_card(folder, "image-text", settings)
+        tuned.peft_config["default"].save_pretrained(folder)
+        save_tensors(funcy.walk_keys(_in_peft_file, dict(weights)), folder / ADAPTER_WEIGHTS)
+
+    return Opened(
+        model=model,
+        coder=AdaptedCoder(framing, block_size, _processor(base, setting, model_config), model_config, **pixels),
+        blocks=list(tuned.get_decoder().layers),
+        settings=settings | {"base": base},
+        hash_weights=partial(hash_weights, path),
+        weight_of=None,
+        write=write,
+        read=_read_adapter,
+    )
+
+
+def _with_adapter(model: Any, adapter: Adapter, dropout: float, seed: int) -> Any:
+    peft = require("peft", "LoRA")
+    decoder = next(name for name, module in model.named_modules() if module is model.get_decoder())
+    pattern = rf"{decoder}\..*\.({'|'.join(adapter.targets)})"  # the vision tower has layers of the same names
+    torch.manual_seed(seed)  # every rank must draw the same start
+    settings = peft.LoraConfig(r=adapter.r, lora_alpha=adapter.alpha, lora_dropout=dropout, target_modules=pattern)
+    return peft.get_peft_model(model, settings)
+
+
+def _in_peft_file(name: str) -> str:
+    return stored_name(name).removeprefix("tuned.")
+
+
+def _read_adapter(folder: Path) -> WeightOf:
+    read = read_tensors(folder / ADAPTER_WEIGHTS)
+    return lambda name, shape: read(_in_peft_file(name), shape)
+
+
+def _processor(name: str, setting: str, model_config: Any) -> Any:
+    """The model's own, less its part for video, which needs torchvision: we pass frames as images."""
+    own = require("transformers", setting).PROCESSOR_MAPPING[type(model_config)]
+    without_video = type(
+        own.__name__, (own,), {"get_attributes": classmethod(lambda _: ["image_processor", "tokenizer"])}
+    )
+    try:
+        return without_video.from_pretrained(transformers_folder(name, setting), trust_remote_code=False)  # type: ignore[attr-defined]
+    except (OSError, ValueError) as error:
+        raise UserError(f"{name} has no whole processor ({str(error).splitlines()[0]:.200}). Save it again.") from None

@@ -1,0 +1,106 @@
+"""Join train_vlm.py's settings, its scenes and a model into a `Task` for the machinery."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from configurator import Config
+from utils.data.prepare.layouts import renames_of
+from utils.data.row_store import DEFAULT_CACHE
+from utils.errors import UserError
+from utils.nn.stored_model import find_model
+from utils.train.folder import lineage
+from utils.train.interfaces import Task
+from utils.train.plan import refuse_gpt_settings
+from utils.train.ranks import Ranks
+from utils.vision.examples import Scenes, open_scenes
+from utils.vision.foveated import Foveated
+from utils.vision.scenes import FIELDS, SceneReader, find_sources
+from utils.vision.storage import open_vision_model
+
+# A resumed run compares what these lead to, or they change no update.
+_NOT_COMPARED = frozenset(
+    (
+        *("data_dir", "text_data", "columns", "encoding", "skip_broken", "cache_dir", "model_cache_loss_name"),
+        *("preload_checkpoint", "dino", "llm", "image_size", "max_total_frames", "tuned_parts"),
+    )
+)
+
+
+@dataclass(frozen=True)
+class VisionInputs:
+    task: Task
+    splits: dict[str, Scenes]  # whole, whatever text_ratio draws
+    start: dict[str, Any]  # all that decides the starting model's losses
+    cache: Path
+
+
+def open_vision_inputs(config: Config, ranks: Ranks, build_gpt: Callable[..., Any]) -> VisionInputs:
+    refuse_gpt_settings(config)
+    sources = find_sources(config.data_dir, "data_dir")
+    sources += find_sources(config.text_data, "text_data") if config.text_data else []
+    name = config.preload_checkpoint
+    origin = ranks.on_each_node(lambda: find_model(name, "preload_checkpoint")) if name else None
+    opened = open_vision_model(origin, config, build_gpt)
+    model, cache = opened.model, Path(config.cache_dir or DEFAULT_CACHE)
+    splits = open_scenes(
+        sources,
+        SceneReader(config.caption_prompt, config.encoding, renames_of(config.columns, FIELDS)),
+        opened.coder,
+        opened.settings,
+        config.dpo,
+        config.skip_broken,
+        config.val_fraction,
+        None if config.dry_run else cache,
+        ranks.say,
+    )
+    train, store = splits["val" if config.debug_val_only else "train"], splits["train"].store
+    train = train if config.text_ratio is None else train.mixed(config.text_ratio, config.seed)
+    if not len(train):
+        raise UserError(f"No rows of {config.data_dir} are left to train on. Check its split column.")
+    if (most := store.index["n_frames"].max()) > config.max_total_frames:
+        raise UserError(
+            f"A row has {most} frames, past max_total_frames={config.max_total_frames}. Raise it, or lower max_frames."
+        )
+    ranks.say(f"{len(train):,} training rows in an epoch, and {len(splits['val']):,} held out")
+
+    weights = None if config.dry_run else ranks.on_main(opened.hash_weights)
+    task = Task(
+        model=model,
+        blocks=opened.blocks,
+        weight_of=opened.weight_of,
+        write_model=opened.write,
+        read_model=opened.read,
+        flops=model.flops,
+        activation_bytes=model.activation_bytes,
+        train=train,
+        val={"val": splits["val"]},
+        is_likelihood=not config.dpo,
+        data_seed=config.seed,
+        examples_per_batch=config.batch_size // (2 if config.dpo else 1),
+        fits=lambda frames: frames.sum() <= config.max_total_frames,
+        identity={
+            "the trainer": "train_vlm.py",
+            "the data in data_dir": store.fingerprint,
+            "the starting weights": weights,
+            **opened.settings,
+        },
+        covered_settings=_NOT_COMPARED,
+        preloaded_from=origin,
+        started_from=ranks.on_main(lambda: lineage(config, origin, weights=weights)),
+        **(_parts(model, config) if isinstance(model, Foveated) else {"writes_frozen_weights": False}),
+    )
+    data = [store.fingerprint, len(splits["val"])]
+    return VisionInputs(task, splits, {"weights": weights, "architecture": opened.settings, "data": data}, cache)
+
+
+def _parts(model: Foveated, config: Config) -> dict[str, Any]:
+    """Freeze what is to be frozen, and give the task's fields for the rest."""
+    rates = {}
+    for part, module in model.named_children():
+        if config.get(f"freeze_{part}"):
+            module.requires_grad_(False)
+        else:
+            rates[part] = config.learning_rate if config[f"lr_{part}"] is None else config[f"lr_{part}"]
+    return {"part_rates": rates, "tuned_blocks": list(model.dino.layers) if config.tuned_parts == "encoder" else None}
