@@ -69,7 +69,7 @@ def test_a_fact_in_the_last_chunk_decides_the_answer(decision, tmp_path, chunk_p
     decision["data_dir"] = write_jsonl(tmp_path / "facts.jsonl", [row(colour) for colour in ("red", "blue") * 100])
     run(
         "train_decision.py",
-        **decision | {"max_iters": 100, "head_lr": 3e-3, "chunk_positions": chunk_positions, "full_validation": False},
+        **decision | {"max_iters": 200, "head_lr": 1e-3, "chunk_positions": chunk_positions, "full_validation": False},
     )
     fresh = [row(colour) for colour in ("red", "blue") * 10]
     answers = Decider(decision["out_dir"]).predict({"state": one["text"]} for one in fresh)

@@ -36,6 +36,17 @@ class _Reading(nn.Module):
         return markers + self.mlp(markers)
 
 
+def _best_match(options: Tensor, hidden: Tensor, batch: DecisionBatch) -> Tensor:
+    """A soft maximum of each option's similarity to the chunks' tokens, (R, K), or 0 with no chunks.
+
+    New attention starts even, and so drowns one telling word among thousands. This finds it from the first step.
+    """
+    places = batch.memory.clamp(min=0)
+    similarities = options @ F.embedding(places, F.normalize(hidden)).mT  # (R, K, M)
+    is_chunk = (batch.memory >= 0) & (batch.chunks.flatten()[places] > 0)
+    return F.pad(similarities.float().masked_fill(~is_chunk[:, None], -torch.inf), (0, 1)).logsumexp(dim=-1)
+
+
 class _Heads(nn.Module):
     def __init__(self, config: DecisionConfig, n_embd: int) -> None:
         super().__init__()
@@ -68,10 +79,9 @@ class _Heads(nn.Module):
         for layer in self.layers:
             markers = layer(markers, tokens, batch.memory)
         markers = self.norm(markers)
-        similarity = (F.embedding(batch.option_slots, F.normalize(means)) * F.normalize(asked)[:, None]).sum(dim=-1)
-        logits = (
-            (_SIMILARITY_SCALE * similarity + self.score(markers)[..., 0]).float().masked_fill(~is_option, NO_OPTION)
-        )
+        options = _SIMILARITY_SCALE * F.embedding(batch.option_slots, F.normalize(means))
+        logits = (options * F.normalize(asked)[:, None]).sum(dim=-1) + self.score(markers)[..., 0]
+        logits = (logits + _best_match(options, hidden, batch)).float().masked_fill(~is_option, NO_OPTION)
         return logits, self._confidence(logits.detach(), markers.detach())
 
     def _confidence(self, logits: Tensor, markers: Tensor) -> Tensor:

@@ -37,7 +37,7 @@ def _write(config: Config, examples: Scenes, build_gpt: Callable[..., Any]) -> N
         rows.append([*({"text": text} for text in texts), _frames(answerer, scene)])
     note = f"Greedy answers on {examples.split} rows."
     if isinstance(answerer.model, Foveated):
-        note += " Light shows the last encoder layer's attention: the static query's first, then that of each glance."
+        note += " Yellow marks the last encoder layer's attention: the static query's first, then that of each glance."
     section = Section("Answers", note, ["Prompt", "Given", "The model", "Frames"], rows)
     write_page(config, training_warnings(logged_rows(folder)) if config.dpo else [], [section])
 
@@ -64,11 +64,10 @@ def _strip(panels: Sequence[tuple[str, Image, torch.Tensor | None]]) -> Cell:
     figure = Figure((1.2 * len(panels), 1.35))
     figure.subplots_adjust(0, 0, 1, 0.87, wspace=0.03)
     for axes, (title, frame, attention) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
-        axes.imshow(frame, extent=(0, 1, 0, 1))
+        axes.imshow(frame if attention is None else frame.convert("L"), "gray", extent=(0, 1, 0, 1))
         if attention is not None:
-            light = (attention / attention.max()).sqrt().view(round(len(attention) ** 0.5), -1).numpy()
-            shade = np.dstack([np.zeros((*light.shape, 3)), 0.85 * (1 - light)])
-            axes.imshow(shade, extent=(0, 1, 0, 1), interpolation="bilinear")
+            heat = attention.view(round(len(attention) ** 0.5), -1).numpy()
+            axes.imshow(heat, "inferno", alpha=0.6, vmin=0, extent=(0, 1, 0, 1), interpolation="bilinear")
         axes.set_title(title, fontsize=8, pad=2)
         axes.set_axis_off()
     return {"image": png(figure)}
