@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test test-slurm
+.PHONY: setup demo test test-slurm test-install
 
 setup: .venv/.installed
 
@@ -22,6 +22,9 @@ test: .venv/.installed-test
 
 test-slurm: .venv/.installed-test
 	bash tests/slurm/cluster.sh $(BIN)/pytest -q -m slurm tests/slurm
+
+test-install: .venv/.installed-test
+	$(BIN)/pytest -q -m install tests/test_install.py
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv

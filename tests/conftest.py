@@ -1,4 +1,5 @@
 import csv
+import functools
 import random
 
 import pytest
@@ -6,6 +7,34 @@ import pytest
 from tests.helpers import ROOT, TINY, run, tone, write_jsonl
 
 WORDS = ["the", "cat", "dog", "sat", "ran", "on", "a", "mat", "big", "red", "7", "é"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped, as CI does")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips"):
+        report.outcome = "failed"
+    return report
+
+
+@functools.cache
+def _hub_problem():
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    try:
+        get_hf_file_metadata(hf_hub_url("HuggingFaceTB/SmolLM2-135M-Instruct", "config.json"), timeout=60)
+    except Exception as error:  # the hub's client raises its own classes, and those of its HTTP library
+        return type(error).__name__
+    return None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("download") and _hub_problem():
+        pytest.skip(f"the Hugging Face hub can't be reached ({_hub_problem()})")
 
 
 @pytest.fixture(autouse=True)

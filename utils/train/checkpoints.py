@@ -1,6 +1,7 @@
 """Checkpoints that are whole or absent, verified before use, and loadable on any layout of ranks."""
 
 import os
+import pickle
 import re
 import warnings
 from collections.abc import Iterator
@@ -19,6 +20,11 @@ from utils.train.ranks import Ranks
 
 _FORMAT = 1
 _STATE = "state.json"
+_METADATA_CLASSES = re.compile(
+    r"torch\.distributed\.checkpoint\.(metadata:((Tensor|Chunk)StorageMetadata|Metadata(Index)?|TensorProperties"
+    r"|StorageMeta|_MEM_FORMAT_ENCODING)|filesystem:_StorageInfo)|torch:(Size|float32)"
+    r"|torch\.serialization:_get_layout|pathlib(\._local)?:PosixPath"
+)
 
 
 class Checkpoints:
@@ -88,6 +94,7 @@ class Checkpoints:
                 f"No checkpoint in {self._folder} is whole. Restore one from a copy, or start again with a new "
                 "out_dir or --overwrite=True."
             )
+        self._ranks.on_main(lambda: _require_only_tensors(path))
         try:
             with _quiet():
                 dcp.load(tensors, checkpoint_id=path, process_group=self._ranks.control)
@@ -126,6 +133,19 @@ def _read_state(path: Path) -> dict[str, Any] | None:
     if isinstance(state.get("format"), int):
         check_format(path / _STATE, state["format"], _FORMAT)
     return state if state.pop("checksum", None) == fingerprint(state) else None
+
+
+def _require_only_tensors(path: Path) -> None:
+    """torch unpickles the metadata, and any entry that isn't a tensor, so someone else's run could bring code."""
+
+    class OnlyTensors(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            if not _METADATA_CLASSES.fullmatch(f"{module}:{name}"):
+                raise UserError(f"{path} would run {module}.{name}, so it isn't loaded. Start from the run's model/.")
+            return super().find_class(module, name)
+
+    with (path / ".metadata").open("rb") as file:
+        OnlyTensors(file).load()
 
 
 def _cause(error: BaseException) -> str:
