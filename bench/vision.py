@@ -2,8 +2,8 @@
 
 $ python -m bench.vision VISION WORK_FOLDER [fine] [coarse] [stages] [videos] [lora]
 
-VISION has a metadata.jsonl with file_name, label, fine_label and split, and videos/ with its own. `stages` goes on from
-`fine`. Test photos are the runs' held-out rows, and each run's last model is the one that is measured.
+VISION has a metadata.jsonl with file_name, label and split, and videos/ with its own.
+Test photos are the runs' held-out rows, and each run's last model is the one that is measured.
 """
 
 import json
@@ -12,8 +12,6 @@ import sys
 import time
 from pathlib import Path
 from typing import Any
-
-import funcy
 
 from bench.common import read_metrics, run_script
 from utils.files import write_jsonl
@@ -56,24 +54,21 @@ def _show(name: str, logged: list[dict[str, float]], *figures: str) -> None:
         print(f"RESULT {name}, {figure}: {values[0]:.6f} -> {values[-1]:.6f}", flush=True)
 
 
-def _later_stages(photos: _Rows, work: Path) -> None:
-    """Stage 2 asks for the variety. Stage 3 prefers it to another variety of the same class."""
-    varieties, rng = funcy.group_values((row["label"], row["fine_label"]) for row in photos), random.Random(0)
-    rows = [row | {"question": "Which kind?"} for row in photos if len(set(varieties[row["label"]])) > 1]
-    quick = {"freeze_dino": True, "batch_size": 8, "eval_interval": 1000, "eval_iters": None}
-    answered = [row | {"answer": row["fine_label"]} for row in rows]
-    _train(work / "stage2", "vlm_stage2", rows=answered, preload_checkpoint=work / "fine", max_iters=12, **quick)
+def _stages(photos: _Rows, work: Path) -> None:
+    """Stages 1 and 2 are cut short, to leave DPO something to learn. It prefers a photo's class to a random other."""
+    rng, classes = random.Random(0), {row["label"] for row in photos}
+    quick = {"freeze_dino": True, "batch_size": 8, "eval_interval": 1000, "report": False, "eval_iters": 1}
+    _train(work / "stage1", "vlm_photos", rows=photos, **quick, epochs=None, max_iters=8)
+    asked = [row | {"question": "Which food is this?"} for row in photos]
+    answered = [row | {"answer": row["label"]} for row in asked]
+    _train(work / "stage2", "vlm_stage2", rows=answered, preload_checkpoint=work / "stage1", **quick, max_iters=4)
     pairs = [
-        row
-        | {
-            "chosen": row["fine_label"],
-            "rejected": rng.choice(sorted({*varieties[row["label"]]} - {row["fine_label"]})),
-        }
-        for row in rows
+        row | {"chosen": row["label"], "rejected": rng.choice(sorted(classes - {row["label"]}))}
+        for i, row in enumerate(asked)
+        if i % 3 == 0 or row["split"] == "test"
     ]
-    logged = _train(
-        work / "stage3", "vlm_stage3", rows=pairs, preload_checkpoint=work / "stage2", learning_rate=2e-5, **quick
-    )
+    quick |= {"eval_iters": None, "learning_rate": 1e-5, "lr_connector": 1e-3}
+    logged = _train(work / "stage3", "vlm_stage3", rows=pairs, preload_checkpoint=work / "stage2", **quick)
     _show("stage 3", logged, "val/loss", "val/reward_accuracy", "val/likelihood_accuracy")
 
 
@@ -116,7 +111,7 @@ def main() -> None:
                 _train(work / job, "vlm_photos", data_dir=folder, coarse_only=job == "coarse")
                 _accuracy(work / job, job, test)
             case "stages":
-                _later_stages(photos, work)
+                _stages(photos, work)
             case "videos":
                 _videos(_rows(folder / "videos"), work)
             case "lora":
