@@ -73,6 +73,15 @@ def test_both_sides_keep_the_same_prompt_and_something_to_score(n_prompt, n_reje
     assert max(len(rejected.tokens), len(chosen.tokens)) <= block_size
 
 
+def test_recordings_with_a_long_prompt_and_a_long_rejected_side_keep_the_same_prompt_and_something_to_score():
+    layout = layout_of(2)
+    rejected, chosen = (audio_row(layout, stored(np.ones((n, 3), int), prompt=range(99))) for n in (500, 2))
+    assert len(rejected.tokens) == layout.block_size
+    for row, n_scored in ((rejected, layout.max_frames), (chosen, 3)):
+        assert [token for token in row.tokens[:, 0] if token != NOTHING] == [0, 1, 2, 3]
+        assert (row.targets != NOTHING).sum(axis=0).tolist() == [0, *[n_scored] * 3]
+
+
 def test_a_cut_prompt_keeps_its_bos():
     (row,) = text_rows([stored([1, *range(100, 130), 7], 31)], 8, end_id=0, bos_id=1)
     assert row.tokens[:, 0].tolist() == [1, *range(123, 130)]

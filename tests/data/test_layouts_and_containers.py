@@ -103,7 +103,7 @@ def test_a_folder_or_glob_is_read_in_name_order(tmp_path):
         assert texts_of(prepare(source, tmp_path / "out", val_fraction=0)) == expected_texts(ROWS)
 
 
-@pytest.mark.parametrize("tokenizer", ["bytes", SMOLLM])
+@pytest.mark.parametrize("tokenizer", ["bytes", pytest.param(SMOLLM, marks=pytest.mark.download)])
 def test_the_nine_real_layouts_agree(real_data, tmp_path, tokenizer):
     def read(name):
         return texts_of(
@@ -165,6 +165,7 @@ def test_a_conversation_in_a_csv_cell_is_no_plain_text(tmp_path):
     assert texts_of(prepare("in.csv", tmp_path / "out", val_fraction=0)) == [[ASKED, " a$"]]
 
 
+@pytest.mark.download
 def test_sft_scores_the_assistants_turns_of_the_real_chat_template(tmp_path):
     turns = [HI, said("Hello."), {"role": "user", "content": "Hello."}, said("7 more")]
     data = prepare_rows(tmp_path, [{"messages": turns}], tokenizer=SMOLLM)

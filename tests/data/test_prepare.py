@@ -9,7 +9,7 @@ import tokenizers
 from tokenizers import models, pre_tokenizers, processors, trainers
 
 from tests.data.reading import prepare, prepare_rows
-from tests.helpers import read_jsonl, refused, run, snapshot, tone, write_jsonl
+from tests.helpers import TINY, read_jsonl, refused, run, snapshot, tone, write_jsonl
 from utils.data.folder import hash_shards
 from utils.data.prepare import text_file
 from utils.data.prepare.layouts import split_implicit_prompt
@@ -66,9 +66,33 @@ def test_prompt_ids_agree_across_sides_with_one_bos_and_one_end(tmp_path, senten
     data = prepare_rows(tmp_path, rows, tokenizer=sentencepiece_file)
     backend = tokenizers.Tokenizer.from_file(str(sentencepiece_file))
     for (prompt_ids, reply), expected in zip(prompts_and_replies(data), ("$t", "7 dog"), strict=True):
-        assert prompt_ids == backend.encode(prompt.removeprefix("<s>")).ids  # as sampling encodes it
+        assert prompt_ids == backend.encode(prompt.removeprefix("<s>")).ids
         assert (prompt_ids + reply).count(0) == reply.count(1) == 1
         assert backend.decode(prompt_ids + reply) == prompt.removeprefix("<s>") + expected
+
+
+@pytest.mark.parametrize("template_start", ["", "{{ bos_token }}"])
+def test_sampling_gives_a_prompt_its_prepared_ids_and_a_template_adds_no_second_bos_or_end(
+    tmp_path, sentencepiece_file, template_start
+):
+    turns = "{% for m in messages %}{{ m.content + (': ' if m.role == 'user' else eos_token) }}{% endfor %}"
+    settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template_start + turns}
+    sentencepiece_file.with_name("tokenizer_config.json").write_text(json.dumps(settings))
+    plain = {"prompt": "the cat ", "chosen": "7 dog", "rejected": "$t"}
+    chat = {
+        name: [{"role": "user" if name == "prompt" else "assistant", "content": content}]
+        for name, content in plain.items()
+    }
+    for name, row in (("plain", plain), ("chat", chat)):
+        data = prepare_rows(tmp_path, [row], name, tokenizer=sentencepiece_file)
+        run("train_pretrain.py", data_dir=data.path, out_dir=f"{name}_run", max_iters=0, **TINY)
+        prompts = write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": row["prompt"]}])
+        run("sample.py", checkpoint=f"{name}_run", prompts=prompts, max_new_tokens=1, out_dir=f"{name}_samples")
+        (sample,) = read_jsonl(tmp_path / f"{name}_samples" / "samples.jsonl")
+        for prompt_ids, reply in prompts_and_replies(data):
+            assert prompt_ids == sample["prompt_ids"]
+            assert (prompt_ids[0], reply[-1]) == (0, 1)
+            assert (prompt_ids + reply).count(0) == (prompt_ids + reply).count(1) == 1
 
 
 def test_an_implicit_prompt_ends_at_the_last_shared_turn_marker(tmp_path):

@@ -130,6 +130,7 @@ def test_a_neural_codec_gives_its_own_codes_and_travels_with_the_model(clips, tm
     assert codec.decode(stored)[:3000] == pytest.approx(heard.flatten()[:3000].numpy(), abs=1e-3, rel=1e-3)
 
 
+@pytest.mark.download
 def test_a_semantic_stream_from_wav2vec2_tells_real_words_apart(real_data, tmp_path):
     files = [path for word in "16" for path in sorted(real_data.glob(f"speech/recordings/{word}_*_[01].wav"))]
     source = write_jsonl(tmp_path / "m.jsonl", [{"file_name": str(path), "text": path.name[0]} for path in files])

@@ -58,6 +58,15 @@ def test_dpo_from_an_adapter_has_that_adapter_in_its_reference(sft, dpo, tmp_pat
     assert "merge it first" in refused("train_dpo.py", **dpo | {"preload_checkpoint": sft["out_dir"], "lora_r": 2})
 
 
+def test_the_reference_is_scored_again_when_only_an_adapters_scale_changes(dpo, tmp_path):
+    run("train_dpo.py", **dpo, lora_r=2)
+    dpo |= {"preload_checkpoint": dpo["out_dir"], "max_iters": 1}
+    path = dpo["out_dir"] / "model" / "adapter_config.json"
+    for alpha in (4, 8):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"lora_alpha": alpha}))
+        assert "scoring the reference" in run("train_dpo.py", **dpo | {"out_dir": tmp_path / str(alpha)})
+
+
 @pytest.mark.parametrize("fsdp", [False, True])
 def test_lora_on_two_ranks_and_across_a_resume_equals_one_process(dpo, tmp_path, fsdp):
     dpo |= {"lora_r": 3, "max_iters": 5, "lr_decay_iters": 5, "grad_checkpointing": True}

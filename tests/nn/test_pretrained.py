@@ -55,6 +55,7 @@ def test_our_own_model_generates_in_transformers(text, tmp_path, options):
     assert '"max_iters": 5' in (tmp_path / "out" / "README.md").read_text()
 
 
+@pytest.mark.download
 def test_real_smollm2_matches_transformers_in_logits_tokens_and_cache(real_data, tmp_path):
     theirs, tokenizer = load_theirs(SMOLLM), transformers.AutoTokenizer.from_pretrained(SMOLLM)
     assert_same_logits(

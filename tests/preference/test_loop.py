@@ -104,6 +104,7 @@ def test_pitch_accuracy_counts_the_right_notes():
     assert [pitch_accuracy(wave, 16_000, prompt) for prompt in ("C E F B", "C F F B", "C E F B A")] == [1, 0.75, 0.8]
 
 
+@pytest.mark.download
 def test_whisper_scores_equal_its_own_forward_pass_and_both_recognisers_hear_real_digits(real_data):
     waves = [
         read_recording(Clip(real_data / f"speech/recordings/{digit}_theo_1.wav"), 16_000) for digit in (0, 1, 4, 7)
@@ -125,6 +126,7 @@ def test_whisper_scores_equal_its_own_forward_pass_and_both_recognisers_hear_rea
     assert ours.item() == pytest.approx((logp[3, ids[4]] + logp[4, ids[5]]).item(), abs=1e-3)
 
 
+@pytest.mark.download
 def test_a_text_reward_model_prefers_what_it_was_trained_to(real_data, tmp_path):
     rewards = Rewards(
         ["model:distilbert/distilbert-base-uncased-finetuned-sst-2-english"], torch.device("cpu"), None, 5

@@ -9,7 +9,9 @@ import safetensors.torch
 
 from tests import plain
 from tests.helpers import (
+    ROOT,
     finish,
+    launch,
     metrics,
     model_bytes,
     read_jsonl,
@@ -22,6 +24,22 @@ from tests.helpers import (
 )
 from utils.data.folder import open_data
 from utils.nn.stored_model import open_model
+
+NOTING_SCORED_ROWS = """
+import runpy
+from utils.preference import reference
+
+def load_reference(run, ranks, pairs, streams, model, *rest, load=reference.load_reference):
+    def noting(batch):
+        with open(f"scored_{ranks.rank}.txt", "a") as file:
+            file.writelines(f"{batch.split}/{number}\\n" for number in batch.numbers)
+        return model(batch)
+
+    return load(run, ranks, pairs, streams, noting, *rest)
+
+reference.load_reference = load_reference
+runpy.run_module("train_dpo", run_name="__main__")
+"""
 
 
 def caches(dpo):
@@ -85,6 +103,24 @@ def test_the_cache_is_recomputed_when_what_it_depends_on_changes(dpo, text, tmp_
     assert "scoring the reference" in run("train_dpo.py", **dpo, overwrite=True)
     assert len(caches(dpo)) == 2
     assert metrics(dpo["out_dir"])[0]["train/loss"] == pytest.approx(0.01, abs=1e-3 if change == "dtype" else 1e-5)
+
+
+def test_the_seed_counts_when_it_fills_a_weight_that_the_preloaded_model_lacks(dpo, text, tmp_path):
+    model, tensors = shutil.copytree(text / "run" / "model", tmp_path / "m"), weights(text / "run")
+    del tensors["layers.0.mlp.up_proj.weight"]
+    safetensors.torch.save_file(tensors, model / "model.safetensors")
+    dpo |= {"preload_checkpoint": model, "preload_strict": False, "max_iters": 1}
+    for seed in (1, 2):
+        assert "scoring the reference" in run("train_dpo.py", **dpo | {"seed": seed, "out_dir": tmp_path / str(seed)})
+
+
+def test_each_row_is_scored_once_when_neither_batch_nor_ranks_divide_the_rows(dpo, tmp_path):
+    (tmp_path / "noting.py").write_text(NOTING_SCORED_ROWS)
+    dpo |= {"eval_loss_batch_size": 10, "max_iters": 0, "report": False}
+    launch(tmp_path / "noting.py", ranks=2, env={"PYTHONPATH": str(ROOT)}, **dpo)
+    first, second = ((tmp_path / f"scored_{rank}.txt").read_text().split() for rank in (0, 1))
+    expected = [f"{split}/{number}" for split, n in (("train", 46), ("val", 14)) for number in range(n)]
+    assert first and second and sorted(first + second) == sorted(expected)
 
 
 def test_a_deleted_cache_is_rebuilt_from_the_original_model_on_resume(dpo, tmp_path):

@@ -34,7 +34,7 @@ LAYOUTS = {
 
 @pytest.fixture(params=["train_pretrain.py", "train_dpo.py"])
 def job(request, audio, text):
-    """The last step of an epoch leaves ranks idle, and in DPO some pairs are clipped."""
+    """The last step of an epoch is short, and in DPO some pairs are clipped."""
     common = {"max_iters": 8, "lr_decay_iters": 8, "log_interval": 1, "eval_interval": 3, "learning_rate": 1e-3}
     if request.param == "train_pretrain.py":
         return request.param, common | TINY | {"data_dir": audio / "clips"}, 12
@@ -56,6 +56,13 @@ def test_every_layout_gives_the_same_metrics_and_weights(job, tmp_path, layout):
     train(job, tmp_path / "one")
     train(job, tmp_path / "split", **LAYOUTS[layout])
     assert_same_run(tmp_path / "split", tmp_path / "one")
+
+
+def test_a_ddp_rank_with_nothing_to_score_leaves_the_step_as_it_is(dpo, tmp_path):
+    run("train_dpo.py", **dpo | {"batch_size": 44, "out_dir": tmp_path / "one"})
+    launch("train_dpo.py", **dpo | {"batch_size": 22}, ranks=2)  # of 23 pairs, the second step has one
+    assert_same_run(dpo["out_dir"], tmp_path / "one")
+    assert summary(dpo["out_dir"])["n_skipped_steps"] == 0
 
 
 @pytest.mark.parametrize("layout", ["accumulation", "ddp3", "fsdp2"])

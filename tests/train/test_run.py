@@ -24,9 +24,13 @@ from tests.helpers import (
     weights,
 )
 from utils.data.folder import open_data
+from utils.errors import UserError
 from utils.nn.stored_model import open_model
+from utils.train.checkpoints import Checkpoints
 from utils.train.hardware import peak_flops
 from utils.train.order import Deal, Order
+from utils.train.progress import Progress
+from utils.train.ranks import Ranks
 
 
 def test_the_run_folder_has_what_the_design_lists(pretrain):
@@ -64,6 +68,20 @@ def test_validation_loss_is_the_plain_models_and_eval_only_changes_nothing(audio
     printed = json.loads(run("train_pretrain.py", **pretrain, eval_only=True).splitlines()[-1])
     assert printed == metrics(pretrain["out_dir"])[-1]
     assert snapshot(pretrain["out_dir"]) == before
+
+
+def test_8_uneven_rows_give_the_plain_models_weighted_gradient_however_they_are_split(audio, pretrain, tmp_path):
+    config, split = open_model(audio / "run" / "model").config, open_data(audio / "clips", "").splits["val"]
+    start = {name: weight.clone().requires_grad_() for name, weight in weights(audio / "run").items()}
+    rows = [plain.audio_losses(start, config, split[i].prompt.tolist(), split[i].frames) for i in range(8)]
+    by_stream = [torch.stack([loss for row in rows for loss in row[s]]).mean() for s in range(3)]
+    ((4 * by_stream[0] + by_stream[1] + 0.5 * by_stream[2]) / 5.5).backward()
+    expected = torch.nn.utils.get_total_norm([weight.grad for weight in start.values()]).item()
+    pretrain |= {"preload_checkpoint": audio / "run", "dropout": 0, "debug_val_only": True, "max_iters": 1}
+    for batch_size in (8, 2):
+        splitting = {"batch_size": batch_size, "gradient_accumulation_steps": 8 // batch_size}
+        run("train_pretrain.py", **pretrain | splitting | {"out_dir": tmp_path / str(batch_size)})
+        assert metrics(tmp_path / str(batch_size))[0]["grad_norm"] == pytest.approx(expected, rel=1e-4)
 
 
 def test_eval_only_needs_a_model_and_never_clears_a_crashed_run(pretrain):
@@ -112,6 +130,14 @@ def test_each_row_is_dealt_once_in_an_epoch_however_the_batch_is_split():
         ]
         assert all(len(hand) == n_micro_steps and max(map(len, hand)) <= deals[0].per_batch for hand in hands)
         assert sorted(np.concatenate([batch for hand in hands for batch in hand])) == list(range(29))
+
+
+@pytest.mark.parametrize("shuffle_data", [True, False])
+def test_each_epoch_has_a_new_order_unless_shuffling_is_off(pretrain, shuffle_data):
+    pretrain |= {"batch_size": 10, "learning_rate": 0}  # the model stays, so the losses tell which rows were read
+    run("train_pretrain.py", **pretrain, shuffle_data=shuffle_data)
+    losses = [row["train/loss"] for row in metrics(pretrain["out_dir"])[:6]]
+    assert (losses[:3] != losses[3:]) == shuffle_data
 
 
 def test_20_steps_equal_7_plus_13_across_an_epochs_end(pretrain, tmp_path):
@@ -183,6 +209,13 @@ def test_a_missing_key_is_an_error_unless_preload_strict_is_off(audio, pretrain,
     assert torch.equal(weights(pretrain["out_dir"])["heads.coarse_0.weight"], tensors["heads.coarse_0.weight"])
     os.truncate(model / "model.safetensors", 5000)
     assert "damaged" in refused("train_pretrain.py", **pretrain, preload_checkpoint=model)
+
+
+def test_a_key_that_a_checkpoint_lacks_is_an_error(tmp_path):
+    checkpoints = Checkpoints(tmp_path, Ranks(torch.device("cpu")))
+    checkpoints.save({"model": {"kept": torch.ones(2)}}, Progress(), permanent=False)
+    with pytest.raises(UserError, match=r"doesn't fit this model.*model\.absent"):
+        checkpoints.load_newest({"model": {"kept": torch.zeros(2), "absent": torch.zeros(2)}}, [0])
 
 
 @pytest.mark.parametrize(
