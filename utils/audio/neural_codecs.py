@@ -12,6 +12,7 @@ import numpy as np
 import safetensors.torch
 import torch
 import torch.nn.functional as F
+from safetensors import safe_open
 from torch import Tensor
 
 from utils.audio.codec import Codec, require_real_codes, streams_of
@@ -22,6 +23,7 @@ from utils.extras import require
 from utils.files import fingerprint
 from utils.hub import load_from_transformers
 
+_CODECS, _ENCODERS = ("encodec", "dac", "mimi"), ("wav2vec2", "hubert", "wavlm")
 _ENCODER_RATE = 16_000
 _ENCODER_SECONDS = 20  # at a time: its attention is quadratic
 
@@ -49,7 +51,11 @@ class _Network:
 
     @classmethod
     def load(cls, path: Path, settings: dict[str, Any]) -> "_Network":
-        return cls(settings["config"], np.memmap(path, np.uint8, "r"), settings["sha256"])
+        if settings["config"]["model_type"] not in (*_CODECS, *_ENCODERS):
+            raise ValueError(f"unknown model_type {settings['config']['model_type']}")
+        weights = np.memmap(path, np.uint8, "r")
+        with safe_open(path, "np"):  # finds a file that was cut short now, and not after a run has copied it
+            return cls(settings["config"], weights, settings["sha256"])
 
     def save(self, path: Path) -> dict[str, Any]:
         path.write_bytes(self._weights.data)
@@ -60,7 +66,9 @@ class _Network:
         if hashlib.sha256(self._weights.data).hexdigest() != self.digest:
             raise UserError("The stored codec's weights are damaged. Restore its .safetensors files.")
         transformers = require("transformers", "A neural codec")
-        model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(**self.config))
+        # An attention implementation may name code on the hub, as auto_map may.
+        plain = {name: value for name, value in self.config.items() if "implementation" not in name}
+        model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(**plain), trust_remote_code=False)
         model.load_state_dict(safetensors.torch.load(self._weights.tobytes()))
         return model.eval().requires_grad_(False)
 
@@ -78,7 +86,7 @@ class NeuralCodec:
 
     @classmethod
     def fetch(cls, name: str, n_streams: int) -> "NeuralCodec":
-        network = _Network.fetch(name, "codec", ("encodec", "dac", "mimi"))
+        network = _Network.fetch(name, "codec", _CODECS)
         config = network.model.config
         for option, plain in (("audio_channels", 1), ("normalize", False), ("chunk_length_s", None)):
             if getattr(config, option, plain) != plain:
@@ -140,7 +148,7 @@ class SemanticCodec:
         cls, acoustic: Codec, name: str, layer: int, size: int, waves: Callable[[int], Iterable[np.ndarray]], seed: int
     ) -> "SemanticCodec":
         """`waves` gives recordings at a sample rate, in random order. Layers above `layer` are left out."""
-        encoder = _Network.fetch(name, "semantic_model", ("wav2vec2", "hubert", "wavlm"), num_hidden_layers=layer)
+        encoder = _Network.fetch(name, "semantic_model", _ENCODERS, num_hidden_layers=layer)
         generator = torch.Generator().manual_seed(seed)
         frames = sample_frames((_features(encoder, wave) for wave in waves(_ENCODER_RATE)), generator)
         return cls(acoustic, encoder, kmeans(frames, size, generator))

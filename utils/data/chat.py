@@ -10,7 +10,8 @@ from functools import cache, partial
 from typing import Any, NoReturn
 
 import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.utils import Namespace
 
 from utils.data.tokenizer import Tokenizer
 from utils.errors import UserError
@@ -30,7 +31,12 @@ def render(tokenizer: Tokenizer | None, turns: Conversation, add_generation_prom
     special = {name: value for name, value in settings.items() if name.endswith("_token") and value}
     try:
         template = _compile(settings.get("chat_template") or DEFAULT_TEMPLATE)
-        return template.render(messages=turns, add_generation_prompt=add_generation_prompt, tools=None, **special)
+        unused = {"tools": None, "documents": None}
+        return template.render(messages=turns, add_generation_prompt=add_generation_prompt, **unused, **special)
+    except jinja2.TemplateSyntaxError as error:
+        raise UserError(
+            f"the tokenizer's chat template is damaged (line {error.lineno}: {error}). Restore it."
+        ) from None
     except (jinja2.TemplateError, TypeError) as error:
         raise UserError(f"the chat template refuses this conversation ({error}). Correct its turns.") from None
 
@@ -66,6 +72,20 @@ def cut_at_replies(
     return [whole[start:stop] for start, stop in itertools.pairwise(cuts)]
 
 
+class _Namespace(Namespace):
+    """Holds no special names: Python and Jinja's filters would call those outside the sandbox."""
+
+    def __init__(self, /, *items: Any, **named: Any) -> None:
+        super().__init__()
+        for name, value in dict(*items, **named).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise SecurityError(f"a namespace can't hold {name}")
+        super().__setitem__(name, value)
+
+
 @cache
 def _compile(source: str) -> jinja2.Template:
     """With the names and options that transformers gives a template. The sandbox keeps it from running code."""
@@ -73,13 +93,17 @@ def _compile(source: str) -> jinja2.Template:
     def raise_exception(message: str) -> NoReturn:
         raise jinja2.TemplateError(message)
 
-    def tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-        return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    def tojson(
+        value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+    ) -> str:
+        """Without `default` and `cls`, which json would call outside the sandbox."""
+        return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     environment.globals |= {"raise_exception": raise_exception, "strftime_now": _TEMPLATE_DATE.strftime}
+    environment.globals |= {"namespace": _Namespace, "dict": lambda *items, **named: dict(*items, **named)}
     environment.filters["tojson"] = tojson
     # transformers' {% generation %} block only marks its content.
     source = re.sub(r"(\{%-?\s*)generation(\s*-?%\})", r"\1if true\2", source)
