@@ -32,7 +32,7 @@ from utils.data.prepare.layouts import renames_of
 from utils.data.prepare.records import Sampled
 from utils.data.prepare.report import Report
 from utils.data.prepare.survey import Survey
-from utils.data.prepare.tables import field_name
+from utils.data.prepare.tables import check_encoding, field_name
 from utils.data.prepare.writing import texts_to_fit, waves_to_fit, write_data_folder
 from utils.data.tokenizer import Tokenizer, fit_tokenizer, load_tokenizer
 from utils.errors import UserError, exit_on_user_error
@@ -281,10 +281,7 @@ def _check_limits() -> None:
         raise UserError("bpe_vocab_size must be at least 257, for the bytes and the end token.")
     if codebook_size > 16_384 or coarse_n_codebooks > 63 or not 4_000 <= (sample_rate or 4_000) <= 48_000:
         raise UserError("The codec takes codebook_size to 16384, coarse_n_codebooks to 63, sample_rate 4000 to 48000.")
-    try:
-        "a".encode(encoding or "utf-8")
-    except LookupError:
-        raise UserError(f"Unknown encoding '{encoding}'. Try utf-8, utf-16 or cp1252.") from None
+    check_encoding(encoding)
 
 
 def _n_workers() -> int:

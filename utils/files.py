@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -50,15 +50,17 @@ def publish(draft: Path, path: Path) -> None:
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a place to make a file or folder, which becomes `path` only if the block succeeds."""
     draft = draft_of(path)
-    remove(draft)
     try:
+        remove(draft)
         yield draft
         publish(draft, path)
     except OSError as error:
-        error.filename = error.filename or str(path)  # a failed write() doesn't name its file
+        if error.filename in (None, str(draft)):  # a failed write() names no file, and the user knows of no draft
+            error.filename = str(path)
         raise
     finally:
-        remove(draft)
+        with suppress(OSError):  # which would hide the cause
+            remove(draft)
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -1,5 +1,6 @@
 """Read a recording as mono samples, or the codes that a user made of one elsewhere."""
 
+import io
 import math
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from utils.errors import UserError
 
 AUDIO_SUFFIXES = (".wav", ".flac", ".ogg", ".mp3", ".opus", ".aif", ".aiff", ".npy")
 _MAX_SECONDS = 3600  # read at once
+_UNDECODABLE = (soundfile.SoundFileError, TypeError)  # the second for a .raw file, which has no header
 
 
 class Clip(NamedTuple):
@@ -34,8 +36,8 @@ def cut_into_windows(clip: Clip, seconds: float | None) -> tuple[int, list[Clip]
         return 0, [clip] if len(read_codes(clip)) else []
     try:
         info = soundfile.info(clip.path)
-    except soundfile.SoundFileError as error:
-        raise UserError(f"{error} Save it as WAV, FLAC, OGG or MP3.") from None
+    except _UNDECODABLE as error:
+        raise UserError(f"{clip.path} can't be decoded ({_cause(error)}). Save it as WAV, FLAC, OGG or MP3.") from None
     if min(info.duration, seconds or math.inf) > _MAX_SECONDS:
         raise UserError(
             f"{clip.path} lasts {info.duration:.0f} s, past the limit of {_MAX_SECONDS}. Set window_seconds."
@@ -52,11 +54,18 @@ def read_recording(clip: Clip, sample_rate: int) -> np.ndarray:
 def read_at_own_rate(clip: Clip) -> tuple[np.ndarray, int]:
     try:
         channels, rate = soundfile.read(clip.path, start=clip.start, stop=clip.stop, dtype="float32", always_2d=True)
-    except soundfile.SoundFileError as error:
-        raise UserError(f"{clip.path} can't be decoded ({error}). Replace it, or remove its row.") from None
+    except _UNDECODABLE as error:
+        raise UserError(f"{clip.path} can't be decoded ({_cause(error)}). Replace it, or remove its row.") from None
     if not np.isfinite(channels).all():
         raise UserError(f"{clip.path} holds samples that aren't numbers. Replace it, or remove its row.")
     return channels.mean(axis=1), rate
+
+
+def write_wav(path: Path, wave: np.ndarray, sample_rate: int) -> None:
+    """By way of memory, since libsndfile wouldn't say why a write failed."""
+    content = io.BytesIO()
+    soundfile.write(content, wave.clip(-1, 1), sample_rate, format="WAV")
+    path.write_bytes(content.getvalue())
 
 
 def resample(wave: np.ndarray, rate: int, new_rate: int) -> np.ndarray:
@@ -72,3 +81,7 @@ def read_codes(clip: Clip) -> np.ndarray:
     if codes.dtype.kind not in "iu" or codes.ndim not in (1, 2):
         raise UserError(f"{clip.path} holds {codes.dtype} {codes.shape}. Save whole numbers, as (frames, streams).")
     return codes[:, None] if codes.ndim == 1 else codes
+
+
+def _cause(error: Exception) -> str:
+    return str(getattr(error, "error_string", error)).rstrip(".")

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -44,8 +45,9 @@ def is_data_folder(path: Path, whole: bool = False, adopted: bool = True) -> boo
 def hash_shards(path: Path) -> str:
     """Check a folder's shards and return their fingerprint. Only files whose size or time changed are read."""
     manifest = _read_manifest(path)
-    known = read_json(path / _STAMPS).get("files", {}) if (path / _STAMPS).exists() else {}
-    records, stamps = _records(manifest), {}
+    known, records, stamps = {}, _records(manifest), {}
+    with suppress(OSError, UserError):  # without the stamps, the files are hashed again
+        known = read_json(path / _STAMPS).get("files", {})
     sources = manifest.get("sources", {})
     for name in (*_shard_names(manifest), *sources):
         file = path / name
@@ -75,13 +77,18 @@ def verify_checksums(path: Path) -> int:
 
 
 def coding_of_data(path: Path) -> Coding:
-    file = path / _read_manifest(path).get("tokenizer", "tokenizer.json")
-    return Coding(load_tokenizer(file), load_codec(path))
+    manifest = _read_manifest(path)
+    for name in manifest["files"]:  # without one of these it would still load, as another coding
+        if name.startswith(("tokenizer", "codec")) and not (path / name).exists():
+            raise UserError(f"{path / name} is missing. Copy or prepare it again.")
+    return Coding(load_tokenizer(path / manifest.get("tokenizer", "tokenizer.json")), load_codec(path))
 
 
 def open_data(path: Path, shard_fingerprint: str) -> Data:
     manifest, coding = _read_manifest(path), coding_of_data(path)
-    streams = manifest["streams"]
+    streams, records = manifest["streams"], _records(manifest)
+    for name in _shard_names(manifest):
+        _require_size(path / name, records[name]["size"])
     width = max(1, streams["semantic_n_codebooks"] + streams["coarse_n_codebooks"])
     splits = {}
     for split in SUFFIXES:
@@ -114,8 +121,15 @@ def new_data_folder(path: Path, manifest: dict[str, Any]) -> Iterator[Path]:
 
 def _require_ours(path: Path, names: list[str]) -> set[str]:
     """Refuse to replace a file that no manifest of ours lists, and return those that one does."""
-    ours = set(read_json(path / _MANIFEST, _FORMAT).get("files", ())) if is_data_folder(path) else set()
-    if (path / _MANIFEST).exists() and not is_data_folder(path):
+    try:
+        is_ours = is_data_folder(path)
+    except UserError:
+        raise UserError(
+            f"{path / _MANIFEST} is damaged, so it isn't known which files there may be replaced. Move the folder "
+            "aside, or choose another out_dir."
+        ) from None
+    ours = set(read_json(path / _MANIFEST, _FORMAT).get("files", ())) if is_ours else set()
+    if (path / _MANIFEST).exists() and not is_ours:
         raise UserError(f"{path / _MANIFEST} would be replaced, and is not prepared data. Choose another out_dir.")
     for name in names:
         if name not in ours and (path / name).exists():
@@ -157,7 +171,7 @@ def _looks_like_ours(manifest: Path) -> bool:
     if not manifest.is_file():
         return False
     with manifest.open("rb") as file:
-        return b'"format"' in file.read(64)
+        return re.search(rb'"format":\s*\d', file.read(64)) is not None
 
 
 def _files_of(manifest: dict[str, Any], split: str) -> dict[str, str]:

@@ -10,7 +10,7 @@ import funcy
 from utils.data.chat import Conversation
 from utils.data.contexts import Context
 from utils.data.folder import Data, is_data_folder, open_data
-from utils.data.prepare.layouts import KNOWN_FIELDS, prompt_of, take_context
+from utils.data.prepare.layouts import KNOWN_FIELDS, prompt_of, take_context, text_of
 from utils.data.prepare.tables import TABLE_SUFFIXES, open_text, read_table, suffix_of
 from utils.data.tokenizer import compose_accents
 from utils.errors import UserError
@@ -46,7 +46,7 @@ def read_prompts(one: str | None, file: str | None, chat: bool, context: Context
     """With neither a prompt nor a file, the one prompt is empty."""
     if one is not None and file is not None:
         raise UserError("prompt and prompts are both given. Leave one out.")
-    prompts = _read(Path(file)) if file else [Prompt("prompt", compose_accents(one or ""), {})]
+    prompts = _read(Path(file)) if file else [Prompt("prompt", text_of(one or "", "prompt"), {})]
     if not prompts:
         raise UserError(f"{file} holds no prompts. Check the path.")
     if context:
@@ -78,7 +78,7 @@ def read_samples(path: Path) -> tuple[Path, dict[str, Any], list[Sample]]:
     settings = read_json(file.with_name("config.json"), FORMAT) if file.with_name("config.json").exists() else {}
     samples = []
     for number, (origin, fields) in enumerate(read_table(file, None, ("prompt", "text", "file_name"))):
-        if isinstance(fields, UserError) or "prompt" not in fields or not fields.keys() & {"text", "file_name"}:
+        if isinstance(fields, UserError) or not _is_sample(fields):
             raise UserError(
                 f"{origin}: a sample needs a prompt, and its text or file_name. Finish sample.py, or correct it."
             )
@@ -87,7 +87,13 @@ def read_samples(path: Path) -> tuple[Path, dict[str, Any], list[Sample]]:
 
 
 def finished_ids(folder: Path) -> set[str]:
-    return {json.loads(line)["id"] for line in read_whole_lines(folder / "samples.jsonl")}
+    path, ids = folder / "samples.jsonl", set()
+    for number, line in enumerate(read_whole_lines(path), 1):
+        try:
+            ids |= {json.loads(line)["id"]} if line.strip() else set()
+        except (ValueError, KeyError, TypeError):
+            raise UserError(f"{path}, line {number} is no sample. Remove that line, and it is sampled again.") from None
+    return ids
 
 
 def by_prompt(samples: Iterable[Sample]) -> list[list[Sample]]:
@@ -97,6 +103,10 @@ def by_prompt(samples: Iterable[Sample]) -> list[list[Sample]]:
         return json.dumps([sample["prompt"], sample.get("context_codes")])
 
     return list(funcy.group_by(key, samples).values())
+
+
+def _is_sample(fields: dict[str, Any]) -> bool:
+    return isinstance(fields.get("prompt"), str | list) and isinstance(fields.get("file_name", fields.get("text")), str)
 
 
 def _read(path: Path) -> list[Prompt]:

@@ -12,7 +12,9 @@ from utils.data.folder import Data
 from utils.data.layout import Layout
 from utils.data.windows import Windows
 from utils.errors import UserError
-from utils.files import read_json
+from utils.files import check_format, read_json
+
+FILTER_FORMAT = 1
 
 
 def examples_of(data: Data, split: str, layout: Layout, paired: bool) -> Rows | Windows:
@@ -29,6 +31,7 @@ def examples_of(data: Data, split: str, layout: Layout, paired: bool) -> Rows | 
 def read_filter(path: Path, data: Data) -> np.ndarray:
     """For each training row, whether it is kept."""
     listed, n_rows = read_json(path), len(data.splits["train"])
+    check_format(path, listed.get("format", 1), FILTER_FORMAT)  # one that a user wrote needs none
     rows = listed.get("train")
     if not isinstance(rows, list) or not rows or listed.keys() - {"train", "format"}:
         raise UserError(f'{path} must be {{"train": [row, ...]}}, with at least one row. Validation is never filtered.')

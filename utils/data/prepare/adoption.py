@@ -51,7 +51,7 @@ def nanogpt_tokenizer(folder: Path) -> Tokenizer | None:
         with (folder / "meta.pkl").open("rb") as file:
             characters = PlainValues(file).load()["itos"]
         return char_tokenizer([characters[i] for i in range(len(characters))])
-    except (pickle.UnpicklingError, EOFError, KeyError, TypeError) as error:
+    except (pickle.UnpicklingError, EOFError, LookupError, TypeError, ValueError) as error:
         raise UserError(f"{folder / 'meta.pkl'} gives no list of characters ({error!r}). Name a --tokenizer.") from None
 
 

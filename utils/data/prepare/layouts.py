@@ -295,7 +295,7 @@ def text_of(value: Any, name: str, limit: int | None = _MAX_TEXT) -> str:
     if limit and len(value) > limit:
         raise UserError(f"'{name}' has {len(value):,} characters, and the limit is {limit:,}. Shorten it.")
     if not value.isascii() and _SURROGATE.search(value):
-        raise UserError(f"'{name}' holds half of a \\u surrogate pair. Remove that escape.")
+        raise UserError(f"'{name}' holds half of a \\u surrogate pair, or a byte that isn't UTF-8. Remove it.")
     return compose_accents(value)
 
 

@@ -35,8 +35,16 @@ def field_name(name: str) -> str:
     return re.sub(r"\s+", "_", name.strip('\ufeff \t\n"').lower())
 
 
+def check_encoding(encoding: str | None) -> None:
+    try:
+        "a".encode(encoding or "utf-8")
+    except LookupError:
+        raise UserError(f"Unknown encoding '{encoding}'. Try utf-8, utf-16 or cp1252.") from None
+
+
 @contextmanager
 def open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
+    check_encoding(encoding)
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with opener(path, "rt", encoding=encoding or "utf-8-sig") as file:
@@ -116,7 +124,9 @@ def _parquet_rows(path: Path) -> _Rows:
         with opener(path, "rb") as file:
             rows = (row for batch in parquet.ParquetFile(file).iter_batches(256) for row in batch.to_pylist())
             yield from ((f"row {number}", list(row.items())) for number, row in enumerate(rows, 1))
-    except (arrow.ArrowException, gzip.BadGzipFile, EOFError) as error:
+    except (arrow.ArrowException, OSError, EOFError, zlib.error) as error:
+        if getattr(error, "errno", None):  # pyarrow's and gzip's own OSErrors have none
+            raise
         raise UserError(f"{path} is not a whole Parquet file ({error}). Copy or save it again.") from None
 
 

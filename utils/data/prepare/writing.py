@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import soundfile
 
-from utils.audio.recordings import Clip, cut_into_windows, read_recording
+from utils.audio.recordings import Clip, cut_into_windows, read_recording, write_wav
 from utils.data.chat import render
 from utils.data.coding import Coding
 from utils.data.folder import new_data_folder
@@ -157,5 +156,5 @@ def _write_round_trips(folder: Path, survey: Survey, encoder: Encoder, report: R
         except UserError:  # a bad row, which is listed already
             continue
         for name, samples in (("original", wave), ("decoded", codec.decode(codec.encode(wave)))):
-            soundfile.write(folder / f"round_trip_{i}_{name}.wav", samples.clip(-1, 1), codec.sample_rate)
+            write_wav(folder / f"round_trip_{i}_{name}.wav", samples, codec.sample_rate)
     report.notes.append("to hear what the codec keeps, play round_trip_*_original.wav and round_trip_*_decoded.wav")
