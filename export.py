@@ -31,18 +31,20 @@ config = configure(globals())
 def main() -> None:
     if checkpoint is None:
         raise UserError("Name the model to export: --checkpoint=out/pretrain.")
+    if format == "transformers" and out_dir.endswith(".pt"):
+        raise UserError(f"format=transformers writes a folder, and out_dir={out_dir} names a .pt file. Change either.")
     stored = open_model(find_model(checkpoint, "checkpoint")).merged()
     with torch.device("meta"):
         new_parameters(GPT(stored.config), stored, strict=True, say=print)
-    precision = getattr(torch, "float32" if dtype == "auto" else dtype)
-    weights = {name: stored.tensor(name).to(precision) for name in stored.entries}
-
     target = Path(out_dir)
     is_pt = format == "pt" or (format is None and target.suffix == ".pt")
     if is_pt and target.suffix != ".pt":
         target /= "model.pt"
     _check_target(target, stored.path)
     target.parent.mkdir(parents=True, exist_ok=True)
+
+    precision = getattr(torch, "float32" if dtype == "auto" else dtype)
+    weights = {name: stored.tensor(name).to(precision) for name in stored.entries}
     with atomic(target.resolve()) as draft:
         if is_pt:
             write_pt(draft, weights, stored.config, stored.coding)

@@ -41,7 +41,7 @@ def holds_only_an_export(path: Path) -> bool:
     if path.is_file():
         try:
             return {"format", "model", "model_args", "files"} == set(torch.load(path, weights_only=True, mmap=True))
-        except (pickle.UnpicklingError, RuntimeError, TypeError):
+        except (pickle.UnpicklingError, RuntimeError, OSError, TypeError):
             return False
     card = path / "README.md"
     is_ours = card.is_file() and _CARD_MARK.encode() in card.read_bytes()

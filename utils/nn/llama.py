@@ -56,7 +56,9 @@ def import_config(stored: dict[str, Any], origin: str) -> GPTConfig:
     if bias != (bool(c.get("mlp_bias")) and family == "llama"):
         raise refuse("attention_bias", bias, "biases in both attention and the MLP (mlp_bias), or in neither")
 
-    rope = {"rope_theta": c.get("rope_theta", 10_000.0)} | (c.get("rope_scaling") or c.get("rope_parameters") or {})
+    max_positions = c.get("max_position_embeddings", _MAX_DEFAULT_BLOCK_SIZE)
+    rope = {"rope_theta": c.get("rope_theta", 10_000.0), "original_max_position_embeddings": max_positions}
+    rope |= c.get("rope_scaling") or c.get("rope_parameters") or {}
     rope_type = rope.get("rope_type", rope.get("type", "default"))
     if rope_type not in _ROPE_KEYS:
         raise refuse("rope_type", rope_type, ", ".join(_ROPE_KEYS))
@@ -73,7 +75,6 @@ def import_config(stored: dict[str, Any], origin: str) -> GPTConfig:
     if period and slides != [(i + 1) % period != 0 for i in range(n_layer)]:
         raise refuse("use_sliding_window", True, "a window in all layers, or in all but every n-th")
 
-    max_positions = c.get("max_position_embeddings", _MAX_DEFAULT_BLOCK_SIZE)
     return GPTConfig(
         text_codebook_size=c["vocab_size"],
         block_size=min(max_positions, _MAX_DEFAULT_BLOCK_SIZE),

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import soundfile
 import torch
 from torch import Tensor
 
+from utils.audio.recordings import write_wav
 from utils.data.batch import Batch
 from utils.data.chat import Conversation, render
 from utils.data.coding import Coding
@@ -79,6 +79,8 @@ class LoadedModel:
             ids = self.encode_prompt(prompt.text)
             if len(ids) > self.config.block_size:
                 raise UserError(f"it has {len(ids)} tokens, and the model reads {self.config.block_size}. Shorten it.")
+            if max(ids, default=0) >= self.config.text_codebook_size:
+                raise UserError(f"the model has no id {max(ids)}. Check that the tokenizer in {self.path} is its own.")
             sizes = list(self.config.audio_streams.values())
             room = self.config.max_frames if sizes else 0
             given = prompt.context.encode(self.coding.codec, sizes, room) if prompt.context else None
@@ -137,11 +139,10 @@ class LoadedModel:
             return sample
         codec, codes = self.coding.player(len(self.config.audio_streams)), np.array(sample["codes"])
         name = f"{sample['id']}.{'wav' if codec else 'npy'}"
-        with (folder / name).open("wb") as file:
-            if codec:
-                soundfile.write(file, codec.decode(codes).clip(-1, 1), codec.sample_rate, format="WAV")
-            else:
-                np.save(file, codes)
+        if codec:
+            write_wav(folder / name, codec.decode(codes), codec.sample_rate)
+        else:
+            np.save(folder / name, codes)
         return sample | {"file_name": name}
 
     def _autocast(self) -> AbstractContextManager[Any]:

@@ -17,7 +17,7 @@ _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", 
 _MUST_BE_OFF = (
     *("use_dora", "use_rslora", "use_qalora", "lora_bias", "rank_pattern", "alpha_pattern", "modules_to_save"),
     *("layers_to_transform", "layer_replication", "exclude_modules", "target_parameters", "trainable_token_indices"),
-    *("fan_in_fan_out", "alora_invocation_tokens"),
+    *("fan_in_fan_out", "alora_invocation_tokens", "use_bdlora", "arrow_config", "kasa_config", "monteclora_config"),
 )
 
 
@@ -57,6 +57,15 @@ class Adapter:
         )
         with torch.device("meta"):
             peft.inject_adapter_in_model(settings, model)
+
+    def shapes(self, base: dict[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+        """Of its own weights, on a model whose weights have these."""
+        shapes: dict[str, tuple[int, ...]] = {}
+        for name, shape in base.items():
+            layer = name.removesuffix(".weight")
+            if layer.rpartition(".")[2] in self.targets:
+                shapes |= {f"{layer}.lora_A.weight": (self.r, shape[1]), f"{layer}.lora_B.weight": (shape[0], self.r)}
+        return shapes
 
     def merge(self, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
         return weight.float() + self.alpha / self.r * (b.float() @ a.float())

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import MISSING, dataclass, fields, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import torch
 import torch.nn.functional as F
@@ -94,6 +94,9 @@ def find_model(name: str, setting: str, with_weights: bool = True) -> Path:
     if (path / "config.json").is_file() and "model_type" in read_json(path / "config.json"):
         lacking = "safetensors weights" if with_weights else "tokenizer.json"
         raise UserError(f"{setting}={name} has no {lacking}. Load it in transformers, and call save_pretrained.")
+    if not with_weights or (path.is_dir() and not (path / "checkpoints").exists() and any(path.iterdir())):
+        lacking = "model" if with_weights else "model or tokenizer"
+        raise UserError(f"{setting}={name} holds no {lacking}. Give a finished run, a model folder or a hub id.")
     raise UserError(
         f"{setting}={name} holds no model. Correct the path, or make one with: "
         f"python train_pretrain.py config/pretrain_base.py --out_dir={name}"
@@ -125,7 +128,7 @@ def read_tensors(path: Path) -> Callable[[str, torch.Size | None], Tensor]:
 def open_model(path: Path) -> StoredModel:
     try:
         return _open_pt(path) if path.is_file() else _open_folder(path)
-    except (SafetensorError, KeyError, TypeError) as error:
+    except (SafetensorError, AttributeError, KeyError, TypeError) as error:
         raise UserError(f"The model at {path} is damaged ({error!r}). Restore it from a copy.") from None
 
 
@@ -145,12 +148,30 @@ def _open_folder(folder: Path) -> StoredModel:
         model = _from_transformers(folder, settings, entries)
     else:
         check_format(folder / "config.json", settings.pop("format", None), FORMAT)
-        model = StoredModel(folder, GPTConfig(**settings), Coding.load(folder), entries)
-    if not (folder / ADAPTER_CONFIG).exists():
+        model = StoredModel(folder, _config_of(settings), Coding.load(folder), entries)
+        if model.coding.codec is None and (folder / "codec.safetensors").exists():
+            raise UserError(f"{folder / 'codec.json'} is missing. Copy it from the model's data folder.")
+    if not (folder / ADAPTER_CONFIG).exists() and not (folder / ADAPTER_WEIGHTS).exists():
         return model
     adapter = {name.removeprefix(ADAPTER_PREFIX): entry for name, entry in _entries(folder / ADAPTER_WEIGHTS).items()}
     base_model = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
-    return replace(model, entries=model.merged().entries | adapter, adapter=Adapter.read(folder), base_model=base_model)
+    base, lora = model.merged().entries, Adapter.read(folder)
+    if {name: entry.shape for name, entry in adapter.items()} != lora.shapes({n: e.shape for n, e in base.items()}):
+        raise UserError(
+            f"{folder / ADAPTER_WEIGHTS} doesn't fit its base model and {ADAPTER_CONFIG}. Check "
+            "base_model_name_or_path, r and target_modules there, or merge it in peft."
+        )
+    return replace(model, entries=base | adapter, adapter=lora, base_model=base_model)
+
+
+def _config_of(settings: dict[str, Any]) -> GPTConfig:
+    config = GPTConfig(**settings)
+    for field in fields(config):
+        value = getattr(config, field.name)
+        is_no_count = field.type is int and not isinstance(value, int)
+        if is_no_count or (field.name == "activation_f" and value not in get_args(field.type)):
+            raise TypeError(f"{field.name} can't be {value!r}")
+    return config
 
 
 def _from_transformers(folder: Path, settings: dict[str, Any], theirs: dict[str, _Entry]) -> StoredModel:
@@ -197,21 +218,27 @@ def _open_pt(path: Path) -> StoredModel:
             (Path(scratch) / Path(name).name).write_bytes(content)
         coding = Coding.load(Path(scratch))
     entries = {name: _Entry(tuple(tensor.shape), tensor.detach) for name, tensor in stored["model"].items()}
-    return StoredModel(path, GPTConfig(**stored["model_args"]), coding, entries)
+    return StoredModel(path, _config_of(stored["model_args"]), coding, entries)
 
 
 def _weight_files(folder: Path) -> list[Path]:
     if (folder / WEIGHTS).exists():
         return [folder / WEIGHTS]
-    names = read_json(folder / _SHARD_INDEX)["weight_map"].values() if (folder / _SHARD_INDEX).exists() else []
-    return [folder / name for name in sorted(set(names))]
+    if not (folder / _SHARD_INDEX).exists():
+        return []
+    if not (files := read_json(folder / _SHARD_INDEX).get("weight_map")):
+        raise UserError(f"{folder / _SHARD_INDEX} has no weight_map. Restore it from a copy.")
+    return [folder / name for name in sorted(set(files.values()))]
 
 
 def _base_of(adapter_folder: Path) -> Path:
     name = read_json(adapter_folder / ADAPTER_CONFIG).get("base_model_name_or_path")
     if not name:
         raise UserError(f"{adapter_folder / ADAPTER_CONFIG} names no base model. Fill in base_model_name_or_path.")
-    return find_model(name, f"{adapter_folder / ADAPTER_CONFIG}: base_model_name_or_path")
+    base = find_model(name, f"{adapter_folder / ADAPTER_CONFIG}: base_model_name_or_path")
+    if base.samefile(adapter_folder):
+        raise UserError(f"{adapter_folder} holds an adapter that names itself as its base. Restore {WEIGHTS} there.")
+    return base
 
 
 def _entries(path: Path) -> dict[str, _Entry]:
