@@ -15,6 +15,7 @@ import funcy
 from configurator import Count, NonNegative, Whole, configure
 from utils.data.folder import hash_shards, open_data
 from utils.data.samples import Sample, read_samples
+from utils.data.selection import FILTER_FORMAT
 from utils.errors import UserError, exit_on_user_error
 from utils.files import append_lines, sole_writer, write_json, write_jsonl
 from utils.preference.listening import Ballot, make_server
@@ -100,6 +101,8 @@ def _require_ours(folder: Path) -> None:
 
 
 def _write_filter(folder: Path, path: Path) -> None:
+    if path.exists() and not path.read_bytes().startswith(b'{\n  "format": %d,\n  "train": [' % FILTER_FORMAT):
+        raise UserError(f"{path} is in the way, and rank.py didn't write it. Choose another filtered_indices_path.")
     rows, rewards, scores = samples_of_pairs(open_data(folder, hash_shards(folder))), _rewards(), []
     for chunk in funcy.chunks(1024, rows):
         scores += [one["reward"] for one in rewards.score(chunk, folder)]
@@ -109,7 +112,8 @@ def _write_filter(folder: Path, path: Path) -> None:
         raise UserError(
             f"The reward agrees with none of the {len(margins):,} pairs. Lower min_margin, or check the reward."
         )
-    write_json(path, {"format": 1, "train": kept})
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_json(path, {"format": FILTER_FORMAT, "train": kept})
     print(f"kept {len(kept) // 2:,} of {len(margins):,} pairs; use {shlex.quote(f'--filtered_indices_path={path}')}")
 
 

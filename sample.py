@@ -47,8 +47,14 @@ def main() -> None:
         path = ranks.on_each_node(lambda: find_model(checkpoint, "checkpoint"))
         if require_family(path, "gpt", "foveated", "image-text") == "gpt":
             config.refuse(["image", "video"], f"{path} is no vision-language model")
-            model: LoadedModel | Answerer = LoadedModel(path, GPT, ranks.device, pick_dtype(dtype, ranks.device))
+            gpt = LoadedModel(path, GPT, ranks.device, pick_dtype(dtype, ranks.device))
+            sampling.check(gpt.config)  # before `overwrite` discards anything
+            model: LoadedModel | Answerer = gpt
         else:
+            config.refuse(
+                ["coarse_temperature", *["guidance_scale"] * (guidance_scale != 1)],
+                f"{path} is a vision-language model",
+            )
             listed = with_media(listed, image, video, Path(prompts or "").parent)
             model = Answerer(path, GPT, ranks.device, pick_dtype(dtype, ranks.device))
         requests: Any = model.requests(listed, ranks.say)

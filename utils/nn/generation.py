@@ -25,6 +25,10 @@ class Sampling:
     max_new_tokens: int | None = None  # or frames; None: as many as fit
     coarse_temperature: float | None = None  # None: temperature
 
+    def check(self, layout: Layout) -> None:
+        if self.coarse_temperature is not None and not layout.coarse_n_codebooks:
+            raise UserError("coarse_temperature has no effect on a model without coarse streams. Leave it out.")
+
     def of_stream(self, stream: str) -> "Sampling":
         is_own = stream.startswith("coarse") and self.coarse_temperature is not None
         return replace(self, temperature=self.coarse_temperature or 0.0) if is_own else self
@@ -103,8 +107,7 @@ class _Cache:
 def generate(model: Any, requests: list[Request], sampling: Sampling, text_ends: list[int]) -> list[np.ndarray]:
     """For audio, (frames, streams) of the new codes. For text, (tokens, 1), with the end if it came."""
     layout, device = model.config, next(model.parameters()).device
-    if sampling.coarse_temperature is not None and not layout.coarse_n_codebooks:
-        raise UserError("coarse_temperature has no effect on a model without coarse streams. Leave it out.")
+    sampling.check(layout)
     drafts = (
         _AudioDrafts(layout, requests, sampling)
         if layout.audio_streams

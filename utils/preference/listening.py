@@ -37,7 +37,9 @@ class Ballot:
             try:
                 vote = json.loads(line)
                 check_format(path, vote.get("format"), _FORMAT)
-                is_known = vote["choice"] == "undo" or {vote["a"], vote["b"]} <= self._by_key.keys()
+                is_known = (
+                    _CHOICES[_CHOICES.index(vote["choice"])] == "undo" or {vote["a"], vote["b"]} <= self._by_key.keys()
+                )
             except (ValueError, KeyError, AttributeError):
                 raise UserError(f"{path}, line {number} is no vote. Correct or remove that line.") from None
             if not is_known:

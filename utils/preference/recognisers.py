@@ -23,7 +23,10 @@ class Recogniser:
     """Whisper, or a CTC model such as wav2vec2. A clip's padding depends on it alone, so its batch doesn't matter."""
 
     def __init__(self, name: str, device: torch.device, whisper_seconds: float = 5.0) -> None:
-        self._is_whisper = load_from_transformers("AutoConfig", name, "reward").model_type == "whisper"
+        stored = load_from_transformers("AutoConfig", name, "reward")
+        self._is_whisper = stored.model_type == "whisper"
+        if not self._is_whisper and not any("ForCTC" in kind for kind in stored.architectures or ["ForCTC"]):
+            raise UserError(f"reward=asr:{name} has no CTC head, so its scores would be random. Choose a recogniser.")
         kind = "AutoModelForSpeechSeq2Seq" if self._is_whisper else "AutoModelForCTC"
         self._model = load_from_transformers(kind, name, "reward", dtype=torch.float32).to(device).eval()
         self._processor = load_from_transformers("AutoProcessor", name, "reward")

@@ -37,9 +37,12 @@ class Rewards:
         for spec in specs:
             name, _, weight = spec.partition("*")
             try:
-                self._parts[name] = (_build(name, device, choices, whisper_seconds), float(weight or 1))
+                factor = float(weight or 1)
             except ValueError:
                 raise UserError(f"reward={spec}: a weight is a number after a star, as in pitch*0.5.") from None
+            if name in self._parts:
+                raise UserError(f"reward names {name} twice. Name it once, with the sum of the weights.")
+            self._parts[name] = (_build(name, device, choices, whisper_seconds), factor)
 
     def score(self, samples: Sequence[Sample], folder: Path) -> list[Sample]:
         """The samples, each with `reward`, and with `rewards` by name. File names count from `folder`."""
@@ -138,6 +141,8 @@ def _users_function(path: Path, name: str) -> _Reward:
             f"{path}{f', line {lines[-1]}' if lines else ''}: {error!r}. {name}(sample) must return a number."
         )
 
+    if not path.is_file():
+        raise UserError(f"There is no reward file at {path}. Check the path.")
     try:
         function = runpy.run_path(str(path))[name]
     except Exception as error:
