@@ -57,7 +57,13 @@ def _show(name: str, logged: list[dict[str, float]], *figures: str) -> None:
 def _stages(photos: _Rows, work: Path) -> None:
     """Stages 1 and 2 are cut short, to leave DPO something to learn. It prefers a photo's class to a random other."""
     rng, classes = random.Random(0), {row["label"] for row in photos}
-    quick = {"freeze_dino": True, "batch_size": 8, "eval_interval": 1000, "report": False, "eval_iters": 1}
+    quick: dict[str, Any] = {
+        "freeze_dino": True,
+        "batch_size": 8,
+        "eval_interval": 1000,
+        "report": False,
+        "eval_iters": 1,
+    }
     _train(work / "stage1", "vlm_photos", rows=photos, **quick, epochs=None, max_iters=8)
     asked = [row | {"question": "Which food is this?"} for row in photos]
     answered = [row | {"answer": row["label"]} for row in asked]
@@ -88,9 +94,10 @@ def _videos(videos: _Rows, work: Path) -> None:
 
 def _lora(folder: Path, photos: _Rows, work: Path) -> None:
     question = "Name the grocery item in a word or two."
-    both = {"data_dir": folder, "caption_prompt": question, "eval_iters": 8, "full_validation": False}
-    first = both | {"max_pixels_single": 256 * 256}
-    _train(work / "lora_0", "vlm_lora_a", **first | {"max_iters": 0, "eval_iters": 1, "report": False})
+    both: dict[str, Any] = {"data_dir": folder, "caption_prompt": question, "eval_iters": 8, "full_validation": False}
+    first: dict[str, Any] = both | {"max_pixels_single": 256 * 256}
+    untrained: dict[str, Any] = first | {"max_iters": 0, "eval_iters": 1, "report": False}
+    _train(work / "lora_0", "vlm_lora_a", **untrained)
     _show("stage A", _train(work / "lora_a", "vlm_lora_a", **first, max_iters=36, learning_rate=1e-3), "val/loss")
     logged = _train(
         work / "lora_b", "vlm_lora_b", **both, preload_checkpoint=work / "lora_a", max_iters=2, report=False

@@ -1,5 +1,6 @@
 """Fetch a public model's files from the Hugging Face hub."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from safetensors import SafetensorError
 
 from utils.errors import UserError
 from utils.extras import require
+from utils.files import read_json
 
 SETTINGS_FILES = [
     "config.json",
@@ -35,6 +37,10 @@ def transformers_folder(name: str, setting: str) -> Path:
         raise UserError(
             f"{setting}={name} holds no transformers model. Give its folder, or a hub id such as owner/name."
         )
+    if kernel := re.search(
+        r'_implementation\w*": *(\{[^}]*)?"[^"]*/[^"]*"', json.dumps(read_json(folder / "config.json"))
+    ):
+        raise UserError(f"{folder / 'config.json'} names a kernel from the hub, which is code. Remove ...{kernel[0]}")
     return folder
 
 

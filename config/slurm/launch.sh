@@ -18,6 +18,7 @@ status=$?
 
 if ((status == 138 || (warned && status != 0))); then # 138: the tasks were sent USR1 directly
   echo "requeueing job $SLURM_JOB_ID"
-  scontrol requeue "$SLURM_JOB_ID"
+  # One task of an array has the id of the whole array.
+  scontrol requeue "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}"
 fi
 exit $status

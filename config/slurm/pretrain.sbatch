@@ -1,6 +1,6 @@
 #!/bin/bash
 # From the clone:  sbatch config/slurm/pretrain.sbatch config/pretrain_base.py
-# On GPUs:         sbatch --nodes=2 --ntasks-per-node=8 --gpus-per-node=8 config/slurm/pretrain.sbatch ...
+# On GPUs:         sbatch --nodes=2 --ntasks-per-node=8 --gpus-per-node=8 --cpus-per-task=4 config/slurm/pretrain.sbatch ...
 #SBATCH --job-name=pretrain
 #SBATCH --time=04:00:00
 #SBATCH --signal=B:USR1@300

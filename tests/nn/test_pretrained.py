@@ -9,6 +9,8 @@ import transformers
 from tests.helpers import TINY, metrics, read_jsonl, refused, run, weights, write_jsonl
 from tests.peers import SMOLLM, assert_same_logits, load_theirs, our_logits, save_tiny
 from utils.data.folder import open_data
+from utils.errors import UserError
+from utils.hub import transformers_folder
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 64, "rope_theta": 500.0}
@@ -172,3 +174,9 @@ def test_a_model_that_cannot_be_had_or_a_missing_extra_names_the_remedy(dpo, mon
     assert "hf auth login" in refused("train_dpo.py", **dpo | {"preload_checkpoint": "nobody/nothing"})
     monkeypatch.setitem(sys.modules, "peft", None)
     assert "pip install peft" in refused("train_dpo.py", **dpo, lora_r=2)
+
+
+def test_a_config_that_names_a_kernel_from_the_hub_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "bert", "attn_implementation": "someone/kernel"}')
+    with pytest.raises(UserError, match="someone/kernel"):
+        transformers_folder(str(tmp_path), "reward")

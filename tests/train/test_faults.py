@@ -2,7 +2,9 @@ import os
 import resource
 import signal
 import subprocess
+import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -72,6 +74,21 @@ def test_a_signal_finishes_the_step_saves_and_exits(pretrain, tmp_path, number):
     run("train_pretrain.py", **pretrain)
     run("train_pretrain.py", **pretrain | {"out_dir": tmp_path / "unbroken"})
     assert model_bytes(pretrain["out_dir"]) == model_bytes(tmp_path / "unbroken")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_preemption_saves_even_though_it_also_ends_wandbs_helper(pretrain):
+    env = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+    process = spawn("train_pretrain.py", env=env, **pretrain | {"max_iters": 100_000, "wandb_log": True})
+    wait_until(lambda: n_logged(pretrain["out_dir"]) > 2)
+    children = [
+        pid for path in Path(f"/proc/{process.pid}/task").glob("*/children") for pid in path.read_text().split()
+    ]
+    assert children
+    for pid in (*map(int, children), process.pid):
+        os.kill(pid, signal.SIGTERM)
+    finish(process, 128 + signal.SIGTERM)
+    assert saved(pretrain["out_dir"]) == [str(summary(pretrain["out_dir"])["iter"])]
 
 
 def test_a_signal_to_one_rank_stops_all_at_the_same_step(pretrain):

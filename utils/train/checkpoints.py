@@ -115,9 +115,8 @@ class Checkpoints:
         remove(path.rename(draft_of(path)))  # renamed first, so that half of one is never left
 
     def _hash(self, path: Path, names: list[str]) -> dict[str, str]:
-        mine = names[self._ranks.rank :: self._ranks.size]
-        parts = self._ranks.each(lambda: {name: hash_file(path / name) for name in mine if (path / name).exists()})
-        return {name: digest for part in parts for name, digest in part.items()}
+        digests = self._ranks.map(lambda name: hash_file(path / name) if (path / name).exists() else "", names)
+        return dict(zip(names, digests, strict=True))
 
 
 def saved_steps(folder: Path) -> list[int]:

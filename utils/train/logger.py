@@ -4,7 +4,7 @@ import csv
 import json
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -84,8 +84,7 @@ class Logger:
                 csv.DictWriter(file, self._columns).writerow(stored)
         if self._events:
             self._add_events(stored)
-        if self._wandb:
-            self._wandb.log(row)
+        self._tell_wandb(lambda run: run.log(row))
         self._latest |= stored
         self._write_progress("running", seconds_left)
         shown = [form.format(row[name]) for name, form in _SHOWN.items() if name in row]
@@ -94,11 +93,19 @@ class Logger:
         print(" | ".join([f"iter {row['iter']}/{self._n_steps}", *shown, *left]), flush=True)
 
     def close(self, status: str) -> None:
-        if self._wandb:
-            self._wandb.finish(exit_code=int(status == "failed"))
+        self._tell_wandb(lambda run: run.finish(exit_code=int(status in ("failed", "interrupted"))))
         if self._events:
             self._events.close()
         self._write_progress(status)
+
+    def _tell_wandb(self, action: Callable[[Any], None]) -> None:
+        """Preemption also ends wandb's helper process, and the run must still get to its checkpoint."""
+        try:
+            if self._wandb:
+                action(self._wandb)
+        except Exception as error:  # its own classes, and those of sockets and asyncio
+            print(f"warning: wandb has stopped ({error!r}); metrics.jsonl goes on", flush=True)
+            self._wandb = None
 
     def _rows(self) -> list[_Row]:
         return funcy.lmap(json.loads, read_whole_lines(self._record))

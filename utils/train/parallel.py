@@ -66,6 +66,7 @@ class ParallelModel:
         self.module, self._ranks, self._dtype = model, ranks, dtype
         if compile:  # blocks share their code, and past this many variants of it, dynamo would run it uncompiled
             torch._dynamo.config.recompile_limit = 64
+            torch._dynamo.config.optimize_ddp = False  # it would cut each block into several graphs
         for block in tuned_blocks or blocks:  # replacing `forward` leaves parameter names as they are
             if compile:
                 block.forward = torch.compile(block.forward, dynamic=True)
@@ -89,9 +90,7 @@ class ParallelModel:
         model.train()
         self._wrapped = model
         if ranks.size > 1 and n_shards == 1:
-            self._wrapped = DistributedDataParallel(
-                model, gradient_as_bucket_view=True, init_sync=False, broadcast_buffers=False
-            )
+            self._wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True, init_sync=False)
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         with torch.autocast(self._ranks.device.type, self._dtype) if self._dtype != torch.float32 else nullcontext():

@@ -111,6 +111,8 @@ def make_plan(config: Config, ranks: Ranks, task: Task) -> Plan:
 def _note_schedule(config: Config, schedule: Schedule, n_steps: int, ranks: Ranks) -> None:
     if schedule.warmup_iters > n_steps > 0:
         ranks.say(f"note: the run ends within its warm-up of {schedule.warmup_iters:,} steps, below learning_rate")
+    elif schedule.warmup_iters > schedule.decay_iters > 0:
+        ranks.say("note: lr_decay_iters lies within the warm-up, so the rate drops to min_lr as soon as that ends")
     elif config.stable_iters and schedule.decay_start >= n_steps:
         ranks.say("note: the run ends within stable_iters, so its learning rate never decays")
     if config.warmup_iters and config.warmup_ratio is not None:

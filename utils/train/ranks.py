@@ -146,7 +146,8 @@ def pick_device(name: str, local_rank: int = 0, size: int = 1) -> torch.device:
     if kind != "cuda":
         return torch.device(kind)
     count = torch.cuda.device_count()
-    number = int(index) if index else local_rank if count > 1 else 0  # Slurm may show each task only its own GPU
+    sees_only_its_own = count == 1 and "TORCHELASTIC_RUN_ID" not in os.environ  # as srun may arrange
+    number = int(index) if index else 0 if sees_only_its_own else local_rank
     if number >= count:
         raise UserError(f"This process needs GPU {number}, and the node shows {count}. Start one process for each GPU.")
     torch.cuda.set_device(number)
