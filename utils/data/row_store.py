@@ -51,7 +51,8 @@ def open_store(
     if cache is None:
         with tempfile.TemporaryDirectory() as scratch:  # a mapped file outlives its name
             return open_store(Path(scratch), files, depends_on, columns, read)
-    folder = cache / f"rows_v{_FORMAT}_{fingerprint([[str(file.resolve()) for file in files], depends_on, columns])}"
+    places = [str(file.parent.resolve() / file.name) for file in files]  # a link's rows name files beside the link
+    folder = cache / f"rows_v{_FORMAT}_{fingerprint([places, depends_on, columns])}"
     try:
         cache.mkdir(parents=True, exist_ok=True)
         lock = FileLock(cache / f".{folder.name}.lock").acquire()  # one process reads, and the others wait
