@@ -28,7 +28,7 @@ out_dir: Template = "out/vlm"  # the run folder; {name} stands for a setting's v
 preload_checkpoint: str | None = None  # an earlier stage's run, or a public image-text model; None: a new foveated one
 columns: dict[str, str] | None = None  # for other field names: caption=THEIR_NAME
 encoding: str | None = None  # of tables; None: UTF-8
-caption_prompt: Verbatim = "What is shown?"  # for rows that have no question
+caption_prompt: Verbatim = "What is shown?"  # for rows that have no question; a preloaded run keeps its own
 val_fraction: Share = 0.05  # held out, unless a split column holds rows out
 skip_broken: bool = False  # leave out, and count, rows whose files can't be read or whose prompt doesn't fit
 text_data: str | None = None  # further rows, with no image or video
@@ -53,6 +53,7 @@ deep_query: bool = True  # a query passes every encoder layer, not just the last
 visual_scale: Positive = 0.14  # the size of a visual token, to match the embeddings
 replicate_image_frames: Count = 1  # glances at a still image
 coarse_only: bool = False  # use the static query alone
+# training the foveated model; each run gives these anew
 lambda_coarse: NonNegative = 0.0  # adds this multiple of the coarse pass's loss
 freeze_dino: bool = False  # keep the encoder as it is
 freeze_llm: bool = False  # keep the language model as it is
@@ -166,8 +167,8 @@ def _check_settings() -> None:
     for part in ("dino", "llm"):
         if config[f"freeze_{part}"] and config[f"lr_{part}"] is not None:
             print(f"note: lr_{part} has no effect with freeze_{part}=True")
-    if coarse_only and lambda_coarse:
-        raise UserError("coarse_only has one pass, so lambda_coarse would count it twice. Leave one out.")
+    if not (compile or grad_checkpointing):
+        config.refuse(["tuned_parts"], "neither compile nor grad_checkpointing is set")
     if not dpo:
         config.refuse([*_FOR_DPO, "model_cache_loss_name"], "dpo isn't set")
         return

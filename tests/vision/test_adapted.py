@@ -5,6 +5,7 @@ import math
 import shutil
 
 import pytest
+import safetensors.torch
 import tokenizers
 import torch
 
@@ -127,6 +128,16 @@ def test_stage_b_continues_the_adapter_and_dpo_starts_at_ln_2(lora, scenes, tmp_
     asking = {"prompt": "Hue?", "video": scenes / "2.mp4", "max_new_tokens": 4, "num_samples": 2}
     run("sample.py", checkpoint=tmp_path / "dpo", **asking, out_dir=tmp_path / "samples")
     assert len({row["text"] for row in read_jsonl(tmp_path / "samples" / "samples.jsonl")}) == 2
+
+
+def test_a_base_that_lacks_a_part_is_refused(lora, base, tmp_path):
+    lora["preload_checkpoint"] = folder = shutil.copytree(base, tmp_path / "copy")
+    weights = safetensors.torch.load_file(base / "model.safetensors")
+    del weights[next(name for name in weights if "down_proj" in name)]
+    safetensors.torch.save_file(weights, folder / "model.safetensors")
+    assert "has no weights for" in refused("train_vlm.py", **lora)
+    next(folder.glob("chat_template.*")).unlink()
+    assert "no chat template" in refused("train_vlm.py", **lora)
 
 
 def test_two_ranks_under_fsdp_and_a_resumed_run_agree_with_one_process(lora, tmp_path):

@@ -20,6 +20,7 @@ from tests.helpers import (
     weights,
     write_jsonl,
 )
+from utils.nn.families import read_card, write_card
 from utils.vision.media import Media
 from utils.vision.scenes import Scene, as_turns
 from utils.vision.storage import open_vision_model
@@ -164,6 +165,29 @@ def test_three_stages_and_then_answers(vlm, scenes, tmp_path):
     assert "train_vlm.py or sample.py" in refused("export.py", checkpoint=vlm["out_dir"])
 
 
+def test_later_stages_and_sampling_keep_the_caption_prompt(vlm, scenes, tmp_path):
+    run("train_vlm.py", **vlm | {"max_iters": 0, "caption_prompt": "Hue?", "coarse_only": True})
+    later = funcy.omit(vlm, NEW) | {"preload_checkpoint": vlm["out_dir"], "out_dir": tmp_path / "two", "max_iters": 0}
+    assert "count it twice" in refused("train_vlm.py", **later, lambda_coarse=0.5)
+    run("train_vlm.py", **later)
+    asking = {"checkpoint": tmp_path / "two", "max_new_tokens": 2, "overwrite": True, "out_dir": "samples"}
+    run("sample.py", **asking, image=scenes / "0.png")
+    assert read_jsonl(tmp_path / "samples" / "samples.jsonl")[0]["prompt"] == "Hue?"
+    assert "no prompt has an image" in run("sample.py", **asking, prompt="Hue?")
+    unasked = write_jsonl(tmp_path / "unasked.jsonl", [{"messages": [{"role": "system", "content": "Be brief."}]}])
+    assert "no question" in refused("sample.py", **asking, prompts=unasked, image=scenes / "0.png")
+    folder = tmp_path / "two" / "model"
+    write_card(folder, "foveated", funcy.omit(read_card(folder), ["caption_prompt"]))
+    assert "no question" in refused("sample.py", **asking, image=scenes / "0.png")
+
+
+def test_every_reply_of_a_conversation_is_scored_and_nothing_else(vlm, scenes):
+    _, batch = opened(vlm)
+    row = scene(scenes, ["0.png"], "red")
+    row.sides[0].extend(as_turns("Sure?", "user") + as_turns("yes", "assistant"))
+    assert bytes(batch(row).targets["text"][1, :-1].tolist()) == b" red yes"
+
+
 @pytest.mark.parametrize(
     ("change", "named"),
     [
@@ -174,6 +198,7 @@ def test_three_stages_and_then_answers(vlm, scenes, tmp_path):
         ({"dpo_beta": 1}, "dpo isn't set"),
         ({"image_size": 18}, "multiple of the patch size"),
         ({"target_lr": 1e-4}, "converging"),
+        ({"tuned_parts": "encoder"}, "tuned_parts would have no effect"),
         ({"dummy_data": True}, "dummy_data"),
         ({"data_dir": "nowhere"}, "holds no rows"),
     ],

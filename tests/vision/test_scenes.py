@@ -8,6 +8,7 @@ from PIL import Image
 
 from tests.helpers import metrics, read_jsonl, refused, run, write_jsonl
 from tests.vision.pictures import photo, video
+from utils.errors import UserError
 from utils.train.order import Deal
 from utils.vision.media import Framing, Media
 from utils.vision.scenes import SceneReader
@@ -42,6 +43,54 @@ def test_rotated_clear_grey_and_cmyk_photos_come_out_as_they_look(tmp_path):
 def test_a_videos_frames_are_the_middles_of_equal_stretches(tmp_path, suffix, framing, expected):
     video(tmp_path / f"ramp.{suffix}", [(10 * i,) * 3 for i in range(24)])
     assert [round(frame.mean() / 10) for frame in frames_of(tmp_path / f"ramp.{suffix}", **framing)] == expected
+
+
+@pytest.mark.parametrize("suffix", ["mkv", "avi"])
+def test_half_of_a_video_is_refused(tmp_path, suffix):
+    path = tmp_path / video(tmp_path / f"ramp.{suffix}", [(i % 250,) * 3 for i in range(600)])
+    assert len(frames_of(path, max_frames=2)) == 2
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    with pytest.raises(UserError, match=r"ends after|cut short"):
+        frames_of(path)
+
+
+def test_a_photo_of_floats_is_refused_and_not_read_as_black(tmp_path):
+    Image.fromarray(np.full((4, 4), 0.5, np.float32)).save("floats.tif")
+    with pytest.raises(UserError, match="white is unknown"):
+        frames_of(tmp_path / "floats.tif")
+
+
+def test_a_spreadsheet_may_leave_cells_empty_and_hold_a_list(tmp_path):
+    (tmp_path / "rows.csv").write_text(
+        "images,caption,question,answer\n\"['a.png', 'b.png']\",red,,\na.png,,Size?,big\n,,Sum?,4\n"
+    )
+    scenes = [scene for _, scene in SceneReader("Hue?", None, {}).read(tmp_path / "rows.csv")]
+    read = [(len(media), prompt[0]["content"], sides[0][0]["content"]) for media, prompt, sides, _ in scenes]
+    assert read == [(2, "Hue?", "red"), (1, "Size?", "big"), (0, "Sum?", "4")]
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"image": None, "img": "0.png"}, "--columns=file_name=img"),
+        ({"image": None}, "No row of"),
+        ({"answer": " "}, "or a reply"),
+        ({"label": False}, "bad ones"),
+        ({"responses": ["grey", "red"], "scores": [0, 1]}, "bad ones"),
+    ],
+)
+def test_a_row_that_would_teach_something_else_is_refused(vlm, tmp_path, fields, named):
+    path = write_jsonl(tmp_path / "rows.jsonl", [{"image": "0.png", "question": "Hue?", "answer": "red"} | fields])
+    assert named in refused("train_vlm.py", **vlm | {"data_dir": path})
+
+
+def test_a_table_in_a_linked_folder_finds_its_files_and_text_rows_need_no_such_column(vlm, scenes, tmp_path):
+    (tmp_path / "far" / "away").mkdir(parents=True)
+    (tmp_path / "link").symlink_to(tmp_path / "far" / "away")
+    table = write_jsonl(tmp_path / "link" / "rows.jsonl", [{"img": str(scenes / "0.png"), "caption": "red"}])
+    text = write_jsonl(tmp_path / "text.jsonl", [{"question": "Sum?", "answer": "4"}])
+    settings = {"data_dir": table, "text_data": text, "columns": "file_name=img", "val_fraction": 0, "max_iters": 1}
+    assert "2 training rows" in run("train_vlm.py", **vlm | settings)
 
 
 def test_every_layout_of_a_question_gives_one_scene(tmp_path):

@@ -95,7 +95,10 @@ class AdaptedCoder(Coder):
         processor, options = self._sized_for(budget)
         visual = {"images": [frames], **options} if frames else {}
         text = sides[0][0] if sides else rendered(scene.prompt, True)
-        inputs = processor(text=[text], add_special_tokens=False, return_tensors="pt", **visual)
+        try:
+            inputs = processor(text=[text], add_special_tokens=False, return_tensors="pt", **visual)
+        except ValueError as error:
+            raise UserError(f"the model's processor refuses it ({error!s:.200}). Correct or remove it.") from None
         return inputs, [side[1:] for side in sides], len(frames)
 
     def _encode(self, scene: Scene) -> Encoded:

@@ -44,6 +44,7 @@ class Answerer:
     def __init__(self, path: Path, build_gpt: Callable[..., Any], device: torch.device, dtype: str) -> None:
         opened = open_vision_model(path, Config(checkpoint=str(path), seed=0), build_gpt)
         self.model, self.coder, self.hash_weights = opened.model, opened.coder, opened.hash_weights
+        self._caption_prompt = opened.caption_prompt
         if read := opened.weight_of:
             weights = {name: read(name, weight.shape).float() for name, weight in self.model.named_parameters()}
             self.model.load_state_dict(weights, assign=True)
@@ -57,12 +58,16 @@ class Answerer:
             try:
                 if prompt.context:
                     raise UserError("only an audio model takes an audio context. Leave it out.")
-                if not prompt.text:
-                    raise UserError("it is empty. Ask a question, such as --prompt='What is shown?'.")
-                scenes.append(Scene(take_media(dict(prompt.fields), Path()), as_turns(prompt.text, "user"), []))
+                media = take_media(dict(prompt.fields), Path())
+                text = prompt.text or (self._caption_prompt if media else "")
+                if not text or not any(turn["role"] == "user" for turn in as_turns(text, "user")):
+                    raise UserError("it has no question. Ask one, such as --prompt='What is shown?'.")
+                scenes.append(Scene(media, as_turns(text, "user"), []))
                 self.coder.encode(scenes[-1])
             except UserError as error:
                 raise UserError(f"{prompt.origin}: {error}") from None
+        if not any(scene.media for scene in scenes):
+            say("warning: no prompt has an image or video. Give --image or --video, or a field of that name")
         return scenes
 
     def fingerprint(self, scenes: Sequence[Scene]) -> str:
@@ -76,9 +81,10 @@ class Answerer:
         sampling: Sampling,
         seed: int,
     ) -> list[Sample]:
+        asked = {i: prompts[i].text or self._caption_prompt for i, _ in jobs}
         answers = self.answer([scenes[i] for i, _ in jobs], [[seed, *job] for job in jobs], sampling)
         return [
-            prompts[i].fields | {"id": f"{i:05d}_{k:03d}", "prompt": prompts[i].text, "text": text, "is_cut": is_cut}
+            prompts[i].fields | {"id": f"{i:05d}_{k:03d}", "prompt": asked[i], "text": text, "is_cut": is_cut}
             for (i, k), (text, is_cut) in zip(jobs, answers, strict=True)
         ]
 
@@ -88,8 +94,6 @@ class Answerer:
     @torch.no_grad()
     def answer(self, scenes: Sequence[Scene], seeds: Sequence[list[int]], sampling: Sampling) -> list[tuple[str, bool]]:
         """Each answer, and whether a limit cut it off."""
-        if sampling.guidance_scale != 1 or sampling.coarse_temperature is not None:
-            raise UserError("guidance_scale and coarse_temperature aren't for a vision-language model. Leave them out.")
         limit = sampling.max_new_tokens or _MAX_NEW_TOKENS
         if isinstance(self.coder, AdaptedCoder):
             return [self._adapted_answer(*job, sampling, limit) for job in zip(scenes, seeds, strict=True)]

@@ -42,7 +42,9 @@ class EncoderConfig:
     @classmethod
     def of_dinov2(cls, folder: Path, image_size: int) -> "EncoderConfig":
         theirs = read_json(folder / "config.json")
-        plain = {"model_type": "dinov2", "use_swiglu_ffn": False, "hidden_act": "gelu", "qkv_bias": True}
+        if theirs.get("model_type") != "dinov2":
+            raise UserError(f"dino names {folder}, which holds no DINOv2. Try facebook/dinov2-small.")
+        plain = {"use_swiglu_ffn": False, "hidden_act": "gelu", "qkv_bias": True}
         for name in (name for name, value in plain.items() if theirs.get(name, value) != value):
             raise UserError(f"dino has {name}={theirs[name]!r}, which isn't implemented. Try facebook/dinov2-small.")
         if image_size % theirs["patch_size"]:

@@ -58,6 +58,8 @@ class Scenes:
         visual, text = np.flatnonzero(has_frames), np.flatnonzero(~has_frames)
         if text_ratio and not len(text):
             raise UserError("text_ratio needs training rows with no image or video. Give a file of them as text_data.")
+        if not len(visual):
+            raise UserError("text_ratio needs training rows with an image or video. Check the split column.")
         n_text = round(len(visual) * text_ratio / (1 - text_ratio))
         return replace(self, visual=visual, text=text, n_text=n_text, seed=seed)
 
@@ -98,7 +100,7 @@ def open_scenes(
                 raise UserError(f"{origin}: {error} --skip_broken=True leaves such rows out.") from None
             return Entry(None, files=files), f"{origin}: {error}"
         contents = [one.checksum() for one in scene.media]
-        media = [one._replace(file=os.path.relpath(one.file, root)) for one in scene.media]
+        media = [one._replace(file=_seen_from(root, one.file)) for one in scene.media]
         row = {"media": media, "contents": contents, "prompt": scene.prompt, "sides": scene.sides[-1 - paired :]}
         return Entry(row, (scene.split == "val", group_of(str(contents or scene.prompt)), n_frames), files), None
 
@@ -119,3 +121,8 @@ def open_scenes(
     is_val = is_val if is_val.any() else hold_out_groups(store.index["group"], val_fraction)
     members = {"train": ~is_val, "val": is_val}
     return {split: Scenes(store, root, coder, split, np.flatnonzero(rows)) for split, rows in members.items()}
+
+
+def _seen_from(root: Path, file: str) -> str:
+    relative = os.path.relpath(file, root)  # wrong where it climbs out of a linked folder
+    return relative if (root / relative).resolve() == Path(file).resolve() else str(Path(file).absolute())

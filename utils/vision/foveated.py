@@ -148,7 +148,7 @@ class FoveatedCoder(Coder):
 
     def collate(self, scenes: Sequence[Encoded], numbers: Sequence[int], split: str) -> VisionBatch:
         scenes, is_glance = self.place(scenes)
-        layout, n_frames = Layout(text_codebook_size=self.tokenizer.size, block_size=self.block_size), 0
+        layout = Layout(text_codebook_size=self.tokenizer.size, block_size=self.block_size)
         rows = [row for scene, number in zip(scenes, numbers, strict=True) for row in self._rows(scene, number)]
         openings, pixels = [], []
         for scene in (scene for scene in scenes if scene.n_frames):
@@ -156,9 +156,8 @@ class FoveatedCoder(Coder):
             ids = ids[: np.flatnonzero(ids < 0)[-1] + 1]
             openings.append(Row(0, ids, np.full_like(ids, NOTHING)))
             pixels.append(scene.visual["pixels"])
-            n_frames += scene.n_frames
         # With no frames, a blank one that no row reads keeps every rank running the same layers.
         blank = torch.zeros(1, self.image_size, self.image_size, 3, dtype=torch.uint8)
         visual = [{"pixels": torch.cat(pixels or [blank]), "is_glance": is_glance}]
-        batch = pack(rows, layout, paired=len(rows) > len(scenes), split=split)
+        batch, n_frames = pack(rows, layout, paired=len(rows) > len(scenes), split=split), sum(map(len, pixels))
         return VisionBatch(**vars(batch), visual=visual, n_frames=n_frames, openings=pack(openings, layout))

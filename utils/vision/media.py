@@ -6,7 +6,7 @@ import io
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,7 +34,7 @@ class Media(NamedTuple):
     def is_video(self) -> bool:
         return (self.member or self.file).lower().endswith(VIDEO_SUFFIXES)
 
-    def open(self) -> IO[bytes]:
+    def open(self) -> io.BufferedIOBase:
         if not self.member:
             return Path(self.file).open("rb")
         with Path(self.file).open("rb") as archive:
@@ -43,7 +43,7 @@ class Media(NamedTuple):
 
     def checksum(self) -> str:
         with self.open() as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()[:16]  # type: ignore[arg-type]
+            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
 @dataclass(frozen=True)
@@ -71,13 +71,12 @@ class Framing:
             cause = "it is no image" if is_unknown else getattr(error, "strerror", None) or error
             raise UserError(f"{media} can't be read ({cause}). Repair or remove it.") from None
 
-    def _video(self, file: IO[bytes]) -> Iterator[Image]:
+    def _video(self, file: io.BufferedIOBase) -> Iterator[Image]:
         with require("av", "reading video").open(file, "r", options={"format_whitelist": _CONTAINERS}) as container:
             if not container.streams.video:
                 raise ValueError("it has no video stream")
             stream = container.streams.video[0]
-            # Packets give every frame's time without decoding, also where the header states no length.
-            packets = sorted((p.pts, p.is_keyframe) for p in container.demux(stream) if p.pts is not None)
+            packets = _packets(container, stream)
             keys = [time for time, is_key in packets if is_key]
             if not keys:
                 raise ValueError("it has no frames")
@@ -96,13 +95,31 @@ class Framing:
                 yield frame.to_image().rotate(frame.rotation, expand=True)
 
 
+def _packets(container: Any, video: Any) -> list[tuple[int, bool]]:
+    """Each frame's time, and whether it is a key frame: without decoding, also where the header states no length."""
+    packets, seconds = [], 0.0
+    for packet in (packet for packet in container.demux() if packet.pts is not None):
+        seconds = max(seconds, float((packet.pts + (packet.duration or 0)) * packet.time_base))  # sound may last longer
+        if packet.stream.index == video.index:
+            if packet.is_corrupt:
+                raise ValueError("a frame is damaged or cut short")
+            packets.append((packet.pts, packet.is_keyframe))
+    # FFmpeg reads half of a download without complaint. Headers are a little off, even in a whole file.
+    if seconds < 0.9 * (stated := (container.duration or 0) / 1e6) - 1:
+        raise ValueError(f"it ends after {seconds:.1f} of its {stated:.1f} seconds")
+    return sorted(packets)
+
+
 def _evenly(n_available: int, n_wanted: int) -> np.ndarray:
     """The middles of equal stretches."""
     return ((np.arange(n_wanted) + 0.5) * n_available / max(1, n_wanted)).astype(int)
 
 
-def _photo(pillow: Any, file: IO[bytes]) -> Image:
-    image = require("PIL.ImageOps", "reading images").exif_transpose(pillow.open(file))
+def _photo(pillow: Any, file: io.BufferedIOBase) -> Image:
+    image = pillow.open(file)
+    if image.mode == "F" or (image.mode, image.format) == ("I", "TIFF"):
+        raise ValueError("its pixels aren't 8 or 16 unsigned bits, so white is unknown")
+    image = require("PIL.ImageOps", "reading images").exif_transpose(image)
     if image.mode.startswith("I"):  # 16-bit grey, which pillow would clip to white
         image = pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:  # what lies under a clear pixel is arbitrary

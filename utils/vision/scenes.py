@@ -10,16 +10,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import funcy
+
 from utils.data.chat import Conversation
 from utils.data.prepare.layouts import KNOWN_FIELDS, records_of, renamed
-from utils.data.prepare.tables import TABLE_SUFFIXES, Fields, field_name, read_table, suffix_of
+from utils.data.prepare.tables import TABLE_SUFFIXES, Fields, field_name, parse_list, read_table, suffix_of
 from utils.errors import UserError
 from utils.extras import require
 from utils.vision.media import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Media
 
 _MEDIA_FIELDS = ("file_name", "file_names", "image", "images", "video")
+_MEDIA_SUFFIXES = IMAGE_SUFFIXES + VIDEO_SUFFIXES
 _CAPTION_FIELDS = ("caption", "text", "label")
-_REPLY_FIELDS = {"chosen", "completion", "response", "output", "answer", "messages", "conversations", "conversation"}
+_CONVERSATION_FIELDS = {"messages", "conversations", "conversation"}
+_PROMPT_FIELDS = {"prompt", "question", "instruction", "input", *_CONVERSATION_FIELDS}
+_REPLY_FIELDS = {"chosen", "rejected", "completion", "response", "output", "answer", *_CONVERSATION_FIELDS}
+_TEXT_FIELDS = {"context", *KNOWN_FIELDS} - {"score", *_CAPTION_FIELDS}
 FIELDS = (*_MEDIA_FIELDS, "caption", *KNOWN_FIELDS)
 _PLACEHOLDER = re.compile(r"<(image|video)>\n?|\n<(image|video)>$")  # as LLaVA's conversations mark the place
 
@@ -37,7 +43,7 @@ def find_sources(place: str, setting: str) -> list[Path]:
     if path.is_dir():
         tables = [file for file in path.rglob("*") if _is_table(file) and file.name.lower().startswith("metadata.")]
         # A folder's own metadata speaks for all of it.
-        files = [file for file in tables if file.parent == path] or tables or list(path.rglob("*.tar"))
+        files = [file for file in tables if file.parent == path] or tables or list(path.rglob("[!.]*.tar"))
     else:
         files = [path] if path.exists() else [Path(match) for match in glob.glob(place, recursive=True)]
     if not files or not all(_is_table(file) or file.suffix.lower() == ".tar" for file in files):
@@ -52,6 +58,8 @@ def take_media(fields: Fields, folder: Path) -> list[Media]:
     listed = [value for name in _MEDIA_FIELDS if (value := fields.pop(name, None))]
     if len(listed) > 1:
         raise UserError(f"it has more than one of {', '.join(_MEDIA_FIELDS)}. Keep one.")
+    if listed and isinstance(listed[0], str) and re.match(r"""\s*\[\s*["'\]]""", listed[0]):  # a list in a cell
+        listed = [funcy.ignore((ValueError, SyntaxError), listed[0])(parse_list)(listed[0])]
     names = listed[0] if listed and isinstance(listed[0], list) else listed
     if not all(isinstance(name, str) for name in names):
         raise UserError("its image or video must be a file's path. Save it as a file, and give that.")
@@ -75,7 +83,10 @@ class SceneReader:
             try:
                 if isinstance(fields, UserError):
                     raise fields
-                yield origin, self._scene(origin, renamed(fields, self.renames), members, source.parent)
+                # A row of text needn't have the other rows' columns.
+                has_media = members or any(self.renames.get(name, name) in _MEDIA_FIELDS for name in fields)
+                renames = self.renames if has_media else funcy.project(self.renames, fields)
+                yield origin, self._scene(origin, renamed(fields, renames), members, source.parent)
             except UserError as error:
                 raise UserError(f"{origin}: {error}") from None
 
@@ -83,32 +94,54 @@ class SceneReader:
         return ((origin, fields, []) for origin, fields in read_table(source, self.encoding, (*FIELDS, *self.renames)))
 
     def _scene(self, origin: str, fields: Fields, members: list[Media], folder: Path) -> Scene:
-        fields = {name: _without_media_parts(value) for name, value in fields.items() if value is not None}
+        listed = ", ".join(name if _is_filled(value) else f"an empty {name}" for name, value in fields.items())
+        fields = {name: _without_media_parts(value) for name, value in fields.items() if _is_filled(value)}
         named = take_media(fields, folder)
         media, has_reply = members or named, fields.keys() & _REPLY_FIELDS
+        for name in (name for name in fields if not media and name not in FIELDS and _names_media(fields[name])):
+            raise UserError(f"it has no file_name, but a file in '{name}'. Add --columns=file_name={name}.")
+        is_judged = "score" in fields or str(fields.get("label")).lower() in ("true", "false")
+        if (has_reply and is_judged) or fields.keys() & {"responses", "completions", "candidates"}:
+            raise UserError(
+                "its replies are scored or labelled, and the bad ones would be learned too. Give pairs as chosen and "
+                "rejected, or the good replies with no score or label."
+            )
         if not has_reply:
             caption = next((fields[name] for name in _CAPTION_FIELDS if name in fields), None)
-            if not media or caption in (None, ""):
+            if not media or caption is None:
                 raise UserError(
-                    f"it needs a file_name and a caption, or a reply as in docs/vision.md. It has {', '.join(fields)}. "
+                    f"it needs a file_name and a caption, or a reply as in docs/vision.md. It has {listed}. "
                     "Map other names with --columns=file_name=THEIR_NAME,caption=THEIR_NAME."
                 )
             fields["answer"] = caption
-        if (not has_reply or isinstance(fields.get("chosen"), str)) and media and not _states_a_prompt(fields):
-            fields["prompt"] = self.caption_prompt
-        texts = {name: value for name, value in fields.items() if name in KNOWN_FIELDS and name not in _CAPTION_FIELDS}
+        if (not has_reply or isinstance(fields.get("chosen"), str)) and media and not fields.keys() & _PROMPT_FIELDS:
+            fields |= {"prompt": self.caption_prompt, "context": None}
+        texts = {name: _whole(value) for name, value in fields.items() if name in _TEXT_FIELDS}
         record = records_of(origin, texts, folder, {})[0]
         prompt, sides = as_turns(record.prompt, "user"), [as_turns(side, "assistant") for side in record.sides]
         if not prompt:  # a whole conversation: the frames go with its first question
             n_first = next(i for i, turn in enumerate(sides[0]) if turn["role"] == "assistant")
+            if sides[0][:n_first] != sides[-1][:n_first]:
+                raise UserError("chosen and rejected start with different questions. Give both the same one.")
             prompt, sides = sides[0][:n_first], [side[n_first:] for side in sides]
         if not any(turn["role"] == "user" for turn in prompt):
             prompt = [*prompt, *as_turns(self.caption_prompt, "user")]
         return Scene(media, prompt, sides, record.split)
 
 
-def _states_a_prompt(fields: Fields) -> bool:
-    return any(fields.get(name) for name in ("prompt", "question", "instruction", "messages", "conversations"))
+def _is_filled(value: Any) -> bool:
+    """An empty cell is a missing value."""
+    return bool(value.strip()) if isinstance(value, str) else value is not None
+
+
+def _whole(value: Any) -> Any:
+    """pandas writes the whole numbers of a column with gaps as 2.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _names_media(value: Any) -> bool:
+    names = value if isinstance(value, list) else [value]
+    return any(isinstance(name, str) and name.strip().lower().endswith(_MEDIA_SUFFIXES) for name in names)
 
 
 def _without_media_parts(value: Any) -> Any:
@@ -138,7 +171,7 @@ def _shard(path: Path) -> Iterator[tuple[str, Fields | UserError, list[Media]]]:
                 members = sorted(group, key=lambda member: (len(member.name), member.name))  # frame 2 before frame 10
                 if key:
                     found = [Media(str(path), member.name, member.offset_data, member.size) for member in members]
-                    media = [one for one in found if one.member.lower().endswith(IMAGE_SUFFIXES + VIDEO_SUFFIXES)]
+                    media = [one for one in found if one.member.lower().endswith(_MEDIA_SUFFIXES)]
                     yield f"{path}, sample {key}", _sample_fields(found), media
             is_whole = archive.offset < path.stat().st_size  # a whole one ends in empty blocks
     except tarfile.TarError:

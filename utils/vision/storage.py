@@ -33,7 +33,8 @@ _PIXELS = {"max_pixels_single": 512 * 512, "max_pixels_sequence": 256 * 256}
 _ONLY_FOVEATED = [field.name for field in fields(FoveatedConfig)]
 _ONLY_FOVEATED += ["dino", "llm", "image_size", "lambda_coarse", "freeze_dino", "freeze_llm", "tuned_parts"]
 _ONLY_FOVEATED += ["lr_connector", "lr_dino", "lr_llm"]
-_ONLY_ADAPTED = ["lora_r", "lora_alpha", "lora_dropout", "lora_targets", *_PIXELS]
+_LORA = ["lora_r", "lora_alpha", "lora_targets"]
+_ONLY_ADAPTED = [*_LORA, "lora_dropout", *_PIXELS]
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Opened:
     coder: Coder
     blocks: list[nn.Module]
     settings: dict[str, Any]  # all that decides its outputs, besides the weights
+    caption_prompt: str  # empty if a model that is only to answer has none
     hash_weights: Callable[[], str]
     weight_of: WeightOf | None
     write: Callable[[Path, Mapping[str, Tensor]], None]
@@ -50,7 +52,8 @@ class Opened:
 
 def open_vision_model(path: Path | None, config: Config, build_gpt: Callable[..., Any]) -> Opened:
     """A setting that the user hasn't given is the stored model's."""
-    if path is None or require_family(path, "foveated", "image-text") == "foveated":
+    as_parts = "To start a foveated one from a language model or a DINOv2, give that as --llm or --dino."
+    if path is None or require_family(path, "foveated", "image-text", if_plain=as_parts) == "foveated":
         config.refuse(_ONLY_ADAPTED, "the model is foveated; LoRA is for a public model as preload_checkpoint")
         return _open_foveated(path, config, build_gpt)
     config.refuse(_ONLY_FOVEATED, "the preloaded model isn't foveated")
@@ -64,9 +67,15 @@ def _framing(card: dict[str, Any], config: Config) -> Framing:
     return framing
 
 
+def _caption_prompt(card: dict[str, Any], config: Config) -> str:
+    return config.over(card, ["caption_prompt"]).get("caption_prompt", "")
+
+
 def _open_foveated(path: Path | None, config: Config, build_gpt: Callable[..., Any]) -> Opened:
-    card = read_card(path) if path else {}
+    card = read_card(path, ["encoder", *asdict(FoveatedConfig())]) if path else {}
     own = FoveatedConfig(**config.over(card, asdict(FoveatedConfig())))
+    if own.coarse_only and config.get("lambda_coarse"):
+        raise UserError("A coarse_only model has one pass, so lambda_coarse would count it twice. Leave it out.")
     if path:
         config.refuse(["dino", "llm"], "the preloaded model brings its own")
         encoder, stored = EncoderConfig(**card["encoder"]), open_model(path / "llm")
@@ -95,7 +104,7 @@ def _open_foveated(path: Path | None, config: Config, build_gpt: Callable[..., A
         return stored.tensor(rest) if part == "llm" else dinov2_weight(dino, encoder, rest, shape)
 
     def write(folder: Path, weights: Mapping[str, Tensor]) -> None:
-        write_card(folder, "foveated", settings)
+        write_card(folder, "foveated", settings | {"caption_prompt": _caption_prompt(card, config)})
         save_tensors(
             {name: weight for name, weight in weights.items() if not name.startswith("llm.")}, folder / WEIGHTS
         )
@@ -110,6 +119,7 @@ def _open_foveated(path: Path | None, config: Config, build_gpt: Callable[..., A
         ),
         blocks=[*model.dino.layers, *model.llm.layers],
         settings=settings | {"llm": llm_config.essentials(), "tokenizer": stored.coding.fingerprint},
+        caption_prompt=_caption_prompt(card, config),
         hash_weights=lambda: fingerprint(
             [hash_weights(path or dino), hash_weights(stored.path), None if path else config.seed]
         ),
@@ -125,17 +135,26 @@ def _read_foveated(folder: Path) -> WeightOf:
 
 
 def _open_adapted(path: Path, config: Config) -> Opened:
-    card, setting = read_card(path), "preload_checkpoint" if "preload_checkpoint" in config else "checkpoint"
-    base = read_json(path / ADAPTER_CONFIG)["base_model_name_or_path"] if card else config[setting]
-    base = base if is_hub_id(base) else str(Path(base).resolve())
+    card, is_trained = read_card(path, _LORA), "preload_checkpoint" in config
+    if card:
+        setting = f"{path / ADAPTER_CONFIG}: base_model_name_or_path"
+        base = str(read_json(path / ADAPTER_CONFIG).get("base_model_name_or_path"))
+    else:
+        setting = "preload_checkpoint" if is_trained else "checkpoint"
+        base = config[setting]
+    base = base if is_hub_id(base) else str(Path(base if card else path).resolve())
     model_config = load_from_transformers("AutoConfig", base, setting)
     if model_config.model_type not in MODEL_TYPES:
         raise UserError(f"{base} is a {model_config.model_type} model. Choose a Qwen2.5-VL or a SmolVLM (idefics3).")
-    tuned = load_from_transformers("AutoModelForImageTextToText", base, setting, dtype=torch.float32)
     earlier = Adapter(card["lora_r"], card["lora_alpha"], tuple(card["lora_targets"])) if card else None
-    adapter = settle_adapter(*map(config.get, ("lora_r", "lora_alpha", "lora_targets")), earlier)
-    if setting == "preload_checkpoint" and not adapter:
+    adapter = settle_adapter(config.get("lora_r"), config.get("lora_alpha"), config.get("lora_targets"), earlier)
+    if is_trained and not adapter:
         raise UserError("A public image-text model is tuned through LoRA. Add --lora_r=16.")
+    processor = _processor(base, setting, model_config)
+    options = {"dtype": torch.float32, "output_loading_info": True}
+    tuned, loading = load_from_transformers("AutoModelForImageTextToText", base, setting, **options)
+    if missing := sorted(loading["missing_keys"]):  # which transformers would draw at random
+        raise UserError(f"{base} has no weights for {', '.join(missing[:4])}. Restore it from a copy.")
     pixels, framing = _PIXELS | config.over(card, _PIXELS), _framing(card, config)
     block_size = config.get("block_size") or card.get("block_size", _BLOCK_SIZE)
     settings = {**pixels, **asdict(framing), "block_size": block_size}
@@ -151,15 +170,16 @@ def _open_adapted(path: Path, config: Config) -> Opened:
                 weight.copy_(stored(name, weight.shape))
 
     def write(folder: Path, weights: Mapping[str, Tensor]) -> None:
-        write_card(folder, "image-text", settings)
+        write_card(folder, "image-text", settings | {"caption_prompt": _caption_prompt(card, config)})
         tuned.peft_config["default"].save_pretrained(folder)
         save_tensors(funcy.walk_keys(_in_peft_file, dict(weights)), folder / ADAPTER_WEIGHTS)
 
     return Opened(
         model=model,
-        coder=AdaptedCoder(framing, block_size, _processor(base, setting, model_config), model_config, **pixels),
+        coder=AdaptedCoder(framing, block_size, processor, model_config, **pixels),
         blocks=list(tuned.get_decoder().layers),
         settings=settings | {"base": base},
+        caption_prompt=_caption_prompt(card, config),
         hash_weights=partial(hash_weights, path),
         weight_of=None,
         write=write,
@@ -192,6 +212,12 @@ def _processor(name: str, setting: str, model_config: Any) -> Any:
         own.__name__, (own,), {"get_attributes": classmethod(lambda _: ["image_processor", "tokenizer"])}
     )
     try:
-        return without_video.from_pretrained(transformers_folder(name, setting), trust_remote_code=False)  # type: ignore[attr-defined]
-    except (OSError, ValueError) as error:
+        processor = without_video.from_pretrained(transformers_folder(name, setting), trust_remote_code=False)  # type: ignore[attr-defined]
+    except (OSError, TypeError, ValueError) as error:
         raise UserError(f"{name} has no whole processor ({str(error).splitlines()[0]:.200}). Save it again.") from None
+    if not processor.chat_template:
+        raise UserError(f"{name} has no chat template. Restore its chat_template file, or choose an Instruct model.")
+    # Without its files, transformers makes a tokenizer that knows no words.
+    if processor.tokenizer.get_vocab().keys() <= processor.tokenizer.get_added_vocab().keys():
+        raise UserError(f"{name} has no tokenizer. Restore its tokenizer.json.")
+    return processor

@@ -46,7 +46,7 @@ def open_vision_inputs(config: Config, ranks: Ranks, build_gpt: Callable[..., An
     model, cache = opened.model, Path(config.cache_dir or DEFAULT_CACHE)
     splits = open_scenes(
         sources,
-        SceneReader(config.caption_prompt, config.encoding, renames_of(config.columns, FIELDS)),
+        SceneReader(opened.caption_prompt, config.encoding, renames_of(config.columns, FIELDS)),
         opened.coder,
         opened.settings,
         config.dpo,
@@ -56,10 +56,12 @@ def open_vision_inputs(config: Config, ranks: Ranks, build_gpt: Callable[..., An
         ranks.say,
     )
     train, store = splits["val" if config.debug_val_only else "train"], splits["train"].store
-    train = train if config.text_ratio is None else train.mixed(config.text_ratio, config.seed)
     if not len(train):
-        raise UserError(f"No rows of {config.data_dir} are left to train on. Check its split column.")
-    if (most := store.index["n_frames"].max()) > config.max_total_frames:
+        raise UserError(f"{config.data_dir} has no rows to train on. Check the file, and its split column.")
+    if not (most := store.index["n_frames"].max()):
+        raise UserError(f"No row of {config.data_dir} has an image or video. Add --columns=file_name=THEIR_NAME.")
+    train = train if config.text_ratio is None else train.mixed(config.text_ratio, config.seed)
+    if most > config.max_total_frames:
         raise UserError(
             f"A row has {most} frames, past max_total_frames={config.max_total_frames}. Raise it, or lower max_frames."
         )
@@ -84,6 +86,7 @@ def open_vision_inputs(config: Config, ranks: Ranks, build_gpt: Callable[..., An
             "the trainer": "train_vlm.py",
             "the data in data_dir": store.fingerprint,
             "the starting weights": weights,
+            "caption_prompt": opened.caption_prompt,
             **opened.settings,
         },
         covered_settings=_NOT_COMPARED,
