@@ -23,7 +23,7 @@ from utils.train.settings import *
 # data and output
 data_dir: str = "data/decisions"  # a JSONL, CSV or Parquet file, or a folder of them
 out_dir: Template = "out/decision"  # the run folder; {name} stands for a setting's value
-preload_checkpoint: str | None = None  # an earlier run; it keeps its model's settings, unless they are given
+preload_checkpoint: str | None = None  # an earlier run; None: new heads on the encoder
 columns: dict[str, str] | None = None  # for other field names: state=THEIR_NAME,label=THEIR_NAME
 encoding: str | None = None  # of tables; None: UTF-8
 question: Verbatim = ""  # for rows that have none
@@ -42,7 +42,7 @@ max_attn: Count = 8_388_608  # and its tokens times its longest sequence
 shuffle_options: bool = True  # with their targets
 options_per_row: Count | None = None  # a sample of so many, with those that the target has; None: all
 rename_options: Chance = 0.0  # the share of rows whose options get neutral ids for names
-# model
+# model; a preloaded one keeps its values, unless they are given
 encoder: str = "answerdotai/ModernBERT-base"  # a hub id or a transformers folder
 max_length: Count = 512  # tokens in a sequence; options that don't fit go on in another
 early_state_tokens: Whole = 128  # of the state, in the question's sequence
@@ -52,6 +52,7 @@ chunk_positions: Literal["learned", "sinusoidal"] = "learned"  # how the markers
 options_apart: bool = False  # encode each option alone, once for a batch: far faster for a long, fixed list
 head_width: Count = 256  # features in the head that scores the markers
 head_layers: Count = 2  # in each, markers attend to the question's sequence and the chunks
+# training the encoder; each run gives these anew
 dropout: Share = 0.0  # in the encoder, wherever it has such a layer
 freeze_encoder: bool = False  # train only the heads
 # objective, for a target t and a prediction p

@@ -9,6 +9,7 @@ import torch
 from nanopref import Decider
 from tests.helpers import assert_same_run, launch, metrics, read_jsonl, refused, run, snapshot, write_jsonl
 from utils.decision.questions import QuestionReader
+from utils.errors import UserError
 
 
 def test_the_loss_is_the_weighted_sum_of_its_terms(decision):
@@ -97,7 +98,48 @@ def test_a_run_is_calibrated_reported_and_then_used(decision, questions, tmp_pat
         for other in others:
             assert other["probabilities"] == pytest.approx(expected["probabilities"], abs=1e-4)
             assert other["confidence"] == pytest.approx(expected["confidence"], abs=1e-4)
+    with pytest.raises(UserError, match="Give a list of rows"):
+        Decider(decision["out_dir"]).predict(unlabelled[0])
     assert "train_decision.py or evaluate.py" in refused("sample.py", checkpoint=decision["out_dir"])
+
+
+def test_columns_chooses_between_two_names_and_ordered_labels_are_not_sorted_by_spelling(tmp_path):
+    rows = [{"state": "Ohio", "text": "red", "category": "x", "intent": label} for label in ("low", "high")]
+    reader = QuestionReader("", "choice", None, {"text": "state", "intent": "label"})
+    tables = [write_jsonl(tmp_path / "rows.jsonl", rows)]
+    question = next(reader.with_labels_as_options(tables).read(tables))[2]
+    assert (question.state, question.names, question.target) == ("red", ["high", "low"], [0, 1])
+    write_jsonl(tables[0], [row | {"type": "score"} for row in rows])
+    with pytest.raises(UserError, match="Give their order"):
+        reader.with_labels_as_options(tables)
+
+
+@pytest.mark.parametrize("twin", ["Top_up", "top_up.", "top up"])
+def test_two_spellings_of_a_label_are_refused(decision, tmp_path, twin):
+    path = write_jsonl(tmp_path / "rows.jsonl", [{"text": "red", "label": label} for label in ("top_up", twin)])
+    assert "Spell them alike" in refused("train_decision.py", **decision | {"data_dir": path})
+
+
+def test_empty_states_and_a_forgotten_question_are_pointed_out(decision, tmp_path):
+    decision["data_dir"] = write_jsonl(tmp_path / "rows.jsonl", [{"text": "", "label": x} for x in ("red", "blue")])
+    output = run("train_decision.py", **decision, question="which colour?")
+    assert "No rows are held out" in output
+    output = run("train_decision.py", data_dir=decision["data_dir"], preload_checkpoint=decision["out_dir"])
+    assert "2 rows have an empty state" in output and "--question='which colour?'" in output
+
+
+def test_a_model_that_lacks_a_part_is_refused(decision, tmp_path):
+    run("train_decision.py", **decision | {"max_iters": 0})
+    model = decision["out_dir"] / "model"
+    use = {"checkpoint": model, "data_dir": decision["data_dir"]}
+    (model / "encoder" / "tokenizer.json").unlink()
+    assert "has no tokenizer" in refused("evaluate.py", **use)
+    for card, named in (({"family": "decision"}, "has no max_length"), ({}, "unknown family")):
+        (model / "nanopref.json").write_text(json.dumps({"format": 1} | card))
+        assert named in refused("evaluate.py", **use)
+    (model / "nanopref.json").unlink()
+    assert "nanopref.json is missing" in refused("evaluate.py", **use)
+    assert "--encoder" in refused("train_decision.py", data_dir=use["data_dir"], preload_checkpoint=decision["encoder"])
 
 
 def test_a_spreadsheet_gives_the_run_of_its_jsonl(decision, questions, tmp_path):
@@ -118,6 +160,10 @@ def test_a_spreadsheet_gives_the_run_of_its_jsonl(decision, questions, tmp_path)
         ({"options": [{"id": "a", "description": "one"}, {"id": "b"}], "target": ["b", "a", "b", "b"]}, [0.25, 0.75]),
         ({"options": [1, 2, 3], "label": 1.0}, [1, 0, 0]),
         ({"options": ["a", "b"], "label": 1}, [0, 1]),
+        ({"options": ("a", "b"), "target": 1, "category": "a"}, [0, 1]),
+        ({"choices": ["a", "b"], "label": "b", "category": "a"}, [0, 1]),
+        ({"options": "a|b", "label": "", "category": "a"}, None),
+        ({"options": "a|b", "label": float("nan")}, None),
         ({"type": "boolean", "target": 0.75}, [0.25, 0.75]),
         ({"type": "Boolean", "options": ["Yes", "No"], "label": "TRUE"}, [1, 0]),
     ],
@@ -134,6 +180,10 @@ def test_targets_as_people_write_them(fields, target):
         ({"target": [0, 0]}, "no weight"),
         ({"label": "mauve"}, "'mauve' is not among its options"),
         ({}, "no label or target"),
+        ({"label": "red", "target": "blue"}, "--columns=target=label"),
+        ({"label": "red", "text": "blue"}, "--columns=state=text"),
+        ({"category": "red", "intent": "blue"}, "--columns=label=intent"),
+        ({"label": "red", "state": None, "question": "which?", "passage": "it is red"}, "no state, but passage"),
         ({"label": "red", "options": ["red", "red"]}, "different options"),
         ({"label": "red", "type": "rank"}, "unknown type"),
         ({"label": "red", "options": ["red", "long " * 40]}, "max_length"),

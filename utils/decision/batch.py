@@ -138,9 +138,10 @@ class Coder:
         memory = [
             np.concatenate([starts[i] + np.arange(len(plan.sequences[i][0].ids)) for i in one]) for one in memories
         ]
+        tokens, positions, sequences, branches, slots, chunks = torch.from_numpy(columns)
         return DecisionBatch(
-            *torch.from_numpy(columns),
-            torch.from_numpy(np.bincount(columns[4].ravel(), minlength=1)),
+            *(tokens, positions, sequences, branches, slots, chunks),
+            slots.flatten().bincount(),
             torch.tensor(question_slots),
             _padded(option_slots, 0),
             _padded(memory, -1),
@@ -148,7 +149,7 @@ class Coder:
             _padded([question.target or [0.0] * len(question.names) for question in rows], 0.0).float(),
             n_targets=len(questions),
             n_cut=sum(one.is_cut for one in encoded),
-        )  # type: ignore[misc]
+        )
 
     def _ids(self, text: str) -> _Ids:
         return tuple(self._backend.encode(text, add_special_tokens=False).ids)

@@ -11,7 +11,7 @@ import torch
 from configurator import Config
 from utils.decision.calibration import Calibration, Scored
 from utils.decision.examples import Budget
-from utils.decision.questions import Question, QuestionReader, filled
+from utils.decision.questions import Question, QuestionReader
 from utils.decision.storage import open_decision_model
 from utils.errors import UserError
 from utils.nn.stored_model import find_model
@@ -30,8 +30,7 @@ class Decider:
     def predict(self, rows: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
         """For each row: its answer, the probabilities by option, and the chance that the answer is right."""
         scorer, reader = self._scorer, self._scorer.reader()
-        named = ((f"row {number}", filled(dict(row))) for number, row in enumerate(rows, 1))
-        questions = ((origin, reader.parse(origin, fields)) for origin, fields in named)
+        questions = ((f"row {n}", reader.parse(f"row {n}", row)) for n, row in enumerate(rows, 1))
         return [
             scorer.prediction(question, scored)
             for some in funcy.chunks(ROWS_AT_ONCE, questions)
@@ -42,13 +41,8 @@ class Decider:
 class Scorer:
     def __init__(self, checkpoint: str, device: torch.device, dtype: str = "float32") -> None:
         opened = open_decision_model(find_model(checkpoint, "checkpoint"), Config())
-        self._model, self._coder, self._device, self._dtype = (
-            opened.model.to(device).eval(),
-            opened.coder,
-            device,
-            dtype,
-        )
-        self.card = opened.card
+        self._model, self._coder, self.card = opened.model.to(device).eval(), opened.coder, opened.card
+        self._device, self._dtype = device, dtype
         self.calibrations = {kind: Calibration(**values) for kind, values in opened.card["calibration"].items()}
 
     def reader(self, renames: dict[str, str] | None = None, encoding: str | None = None) -> QuestionReader:

@@ -130,10 +130,8 @@ def open_questions(
             if coder.config.options_apart and "options" not in fields and not is_renamed:
                 size, with_options = coder.size(forms[0], with_options=False), size
                 notes["n_shared"] = max(notes["n_shared"], with_options - size)
-            part, state = (
-                _PARTS.index(split if split == "test" else SPLITS[split]),
-                group_of(question.state or question.question),
-            )
+            part = _PARTS.index(split if split == "test" else SPLITS[split])
+            state = group_of(question.state or question.question)
             group = group_of(str(fields["state_key"])) if "state_key" in fields else state
             yield Entry(question._asdict(), (part, group, state, size, n_chunk_tokens, forms[0].is_cut))
 
@@ -157,6 +155,8 @@ def split_rows(store: RowStore, val_fraction: float, say: Callable[[str], None])
     say("rows: " + ", ".join(f"{len(members):,} {name}" for name, members in rows.items()))
     if n_leaked := np.isin(groups[parts > 0], groups[parts == 0]).sum():
         say(f"warning: the split column puts the states of {n_leaked:,} held-out rows into training too")
+    if n_empty := (store.index["state"] == group_of("")).sum():
+        say(f"warning: {n_empty:,} rows have an empty state and no question")
     if n_cut := store.index["is_cut"].sum():
         say(f"warning: the states of {n_cut:,} rows go on past max_state_chunks, and their ends aren't read")
     return rows

@@ -2,7 +2,9 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,8 +18,12 @@ from utils.errors import UserError
 
 QuestionType = Literal["choice", "boolean", "score"]
 TYPES: tuple[str, ...] = get_args(QuestionType)
-_STATES, _LABELS = ("state", "text", "sentence"), ("label", "category", "class", "intent")
-FIELDS = (*_STATES, *_LABELS, "question", "options", "type", "target", "state_key", "split", "id")
+_SPELLINGS = {
+    "state": ("state", "text", "sentence"),
+    "label": ("label", "category", "class", "intent"),
+    "options": ("options", "choices"),
+}
+FIELDS = (*funcy.cat(_SPELLINGS.values()), "question", "type", "target", "state_key", "split", "id")
 _TRUTH = dict.fromkeys(("no", "false", "0"), False) | dict.fromkeys(("yes", "true", "1"), True)
 _MAX_OPTIONS = 4096
 
@@ -33,7 +39,7 @@ class Question(NamedTuple):
 
 def find_tables(place: str) -> list[Path]:
     path = Path(place)
-    files = sorted(path.glob("*")) if path.is_dir() else [path] * path.exists()
+    files = sorted(path.glob("[!.]*")) if path.is_dir() else [path] * path.exists()
     # A plain .json file beside the rows is mostly about them, such as a list of the labels.
     tables = [
         file for file in files if suffix_of(file) in TABLE_SUFFIXES and (file == path or suffix_of(file) != ".json")
@@ -55,44 +61,52 @@ class QuestionReader:
 
     def read(self, tables: Iterable[Path]) -> Iterator[tuple[str, Fields, Question]]:
         for origin, fields in self._rows(tables):
-            yield origin, fields, self.parse(origin, fields)
+            with _at(origin):
+                yield origin, fields, self._question(fields)
+
+    def parse(self, origin: str, row: Mapping[str, Any]) -> Question:
+        with _at(origin):
+            if not isinstance(row, Mapping):
+                raise UserError(f'{row!r:.40} is no mapping. Give a list of rows, such as [{{"state": "..."}}].')
+            return self._question(self._settled(dict(row)))
 
     def with_labels_as_options(self, tables: Iterable[Path]) -> "QuestionReader":
         """A plain table offers every label that it uses."""
-        labels: set[str] = set()
+        labels, is_ordered = set[str](), False
         for origin, fields in self._rows(tables) if self.options is None else ():
             if "options" not in fields and self._type(fields) != "boolean":
-                try:
+                with _at(origin):
                     labels |= _labels_in(fields)
+                    is_ordered |= self._type(fields) == "score"
                     if len(labels) > _MAX_OPTIONS:
                         raise UserError(
                             f"the labels pass the limit of {_MAX_OPTIONS:,}. Check which column is the label."
                         )
-                except UserError as error:
-                    raise UserError(f"{origin}: {error}") from None
         if not labels:
             return self
         is_numeric = all(map(_is_number, labels))
-        if self.type == "score" and not is_numeric:
+        if is_ordered and not is_numeric:
             raise UserError("The labels of score rows aren't numbers. Give their order, as --options=low,middle,high.")
-        if twins := funcy.first(same for same in funcy.group_by(str.casefold, sorted(labels)).values() if same[1:]):
-            raise UserError(f"The labels {twins} differ only in case. Spell them alike, or list --options.")
+        if twins := funcy.first(same for same in funcy.group_by(_loosely, sorted(labels)).values() if same[1:]):
+            raise UserError(f"The labels {twins} differ only in case or marks. Spell them alike, or list --options.")
         return replace(self, options=sorted(labels, key=float if is_numeric else str))
 
-    def parse(self, origin: str, fields: Fields) -> Question:
-        try:
-            if (kind := self._type(fields)) not in TYPES:
-                raise UserError(f"unknown type '{kind:.40}'. Use one of {', '.join(TYPES)}.")
-            if (state := _first(fields, _STATES)) is None and "question" not in fields:
-                raise UserError(f"it has no state, but {', '.join(fields)}. Name one with --columns=state=THEIR_NAME.")
-            given = fields.get("options", ["no", "yes"] if kind == "boolean" else None)
-            names, descriptions = self._shared_options if given is None else _options(given)
-            if kind == "boolean" and len(names) != 2:
-                raise UserError(f"a boolean row has two options, not {len(names)}. Leave them out for no and yes.")
-            question = text_of(fields.get("question", self.question), "question").strip()
-            return Question(_state(state), question, kind, names, descriptions, _target(fields, names, kind))
-        except UserError as error:
-            raise UserError(f"{origin}: {error}") from None
+    def _question(self, fields: Fields) -> Question:
+        if (kind := self._type(fields)) not in TYPES:
+            raise UserError(f"unknown type '{kind:.40}'. Use one of {', '.join(TYPES)}.")
+        if "state" not in fields:  # a question may stand alone, but not beside a text that would go unread
+            unread = [name for name, value in fields.items() if name not in FIELDS and " " in str(value).strip()]
+            if unread or "question" not in fields:
+                raise UserError(
+                    f"it has no state, but {', '.join(unread or fields)}. Name one with --columns=state=THEIR_NAME, "
+                    "or add an empty 'state'."
+                )
+        given = fields.get("options", ["no", "yes"] if kind == "boolean" else None)
+        names, descriptions = self._shared_options if given is None else _options(given)
+        if kind == "boolean" and len(names) != 2:
+            raise UserError(f"a boolean row has two options, not {len(names)}. Leave them out for no and yes.")
+        question = text_of(fields.get("question", self.question), "question").strip()
+        return Question(_state(fields.get("state")), question, kind, names, descriptions, _target(fields, names, kind))
 
     @cached_property
     def _shared_options(self) -> tuple[list[str], list[str]]:
@@ -103,17 +117,40 @@ class QuestionReader:
 
     def _rows(self, tables: Iterable[Path]) -> Iterator[tuple[str, Fields]]:
         for origin, fields in funcy.cat(read_table(table, self.encoding, (*FIELDS, *self.renames)) for table in tables):
-            try:
+            with _at(origin):
                 if isinstance(fields, UserError):
                     raise fields
-                yield origin, filled(renamed(fields, self.renames))
-            except UserError as error:
-                raise UserError(f"{origin}: {error}") from None
+                yield origin, self._settled(fields)
+
+    def _settled(self, fields: Fields) -> Fields:
+        """With one spelling of each name, and no empty cells. A state may be empty."""
+        fields = renamed(fields, self.renames)
+        # Beside a label or a target, even an empty one, a category is something else.
+        is_settled = {"label": fields.keys() & {"label", "target"}, "options": "options" in fields}
+        for ours, spellings in _SPELLINGS.items():
+            found = [name for name in spellings if name in self.renames.values()]
+            found = found or [name for name in spellings if name in fields and not is_settled.get(ours)]
+            found = [name for name in found if _is_filled(fields[name])] or found[:1]
+            if len(found) > 1:  # beside a text, `state` may well be Ohio, or "open"
+                raise UserError(f"it has both {found[0]} and {found[1]}. Choose one, as --columns={ours}={found[1]}.")
+            if found:
+                fields[ours] = fields.pop(found[0])
+        return {name: x for name, x in fields.items() if _is_filled(x) or (name == "state" and isinstance(x, str))}
 
 
-def filled(fields: Fields) -> Fields:
-    """An empty cell is a missing value, but a state may be empty."""
-    return {name: x for name, x in fields.items() if x is not None and (str(x).strip() or name in _STATES)}
+@contextmanager
+def _at(origin: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{origin}: {error}") from None
+
+
+def _is_filled(value: Any) -> bool:
+    """pandas has NaN for an empty cell."""
+    if isinstance(value, str):
+        return bool(value.strip())
+    return value is not None and not (isinstance(value, float) and math.isnan(value))
 
 
 def _first(fields: Fields, names: tuple[str, ...]) -> Any:
@@ -131,7 +168,7 @@ def _state(value: Any) -> str:
 def _structured(value: Any) -> Any:
     """A cell holds a list as JSON, as Python prints it, or with | between its items."""
     if not isinstance(value, str):
-        return value
+        return list(value) if isinstance(value, tuple) else value
     try:
         if value.lstrip().startswith(("[", "{")):
             return parse_list(value.strip())
@@ -153,31 +190,31 @@ def _name(value: Any) -> str:
     return name.removesuffix(".0") if _is_number(name) else name
 
 
+def _loosely(label: str) -> str:
+    """What two spellings of one label have in common."""
+    return unicodedata.normalize("NFKC", label).casefold().replace("_", " ").rstrip(".")
+
+
 def _labels_in(fields: Fields) -> set[str]:
-    target, label = _structured(fields.get("target")), _first(fields, _LABELS)
-    if target is None:
-        return set() if label is None else {_name(label)}
-    votes = target if isinstance(target, list | dict) else [target]
-    return {_name(vote) for vote in votes if isinstance(target, dict) or not _is_number(vote)}
+    target = _structured(fields["target"]) if "target" in fields else fields.get("label")
+    if "target" not in fields or not isinstance(target, list | dict):
+        return set() if target is None else {_name(target)}
+    return {_name(vote) for vote in target if isinstance(target, dict) or not _is_number(vote)}
 
 
 def _options(given: Any) -> tuple[list[str], list[str]]:
     listed = _structured(given)
     if isinstance(listed, list) and all(isinstance(one, dict) for one in listed):
         pairs = [(_first(one, ("name", "id", "label")), _first(one, ("description", "text"))) for one in listed]
+    elif isinstance(listed, dict):
+        pairs = list(listed.items())
     else:
-        pairs = (
-            list(listed.items())
-            if isinstance(listed, dict)
-            else [(one, "") for one in listed]
-            if isinstance(listed, list)
-            else []
-        )
+        pairs = [(one, "") for one in listed] if isinstance(listed, list) else []
     names = [_name(name) for name, _ in pairs]
     if not 2 <= len(set(names)) == len(names) <= _MAX_OPTIONS or "" in names:
         raise UserError(
             f"it needs from 2 to {_MAX_OPTIONS:,} different options, and has {given!r:.60}. List them in the row as "
-            '["a", "b"], or for all rows as --options=a,b.'
+            '["a", "b"], or in training, for all rows, as --options=a,b.'
         )
     return names, [text_of(text or "", "an option").strip() for _, text in pairs]
 
@@ -198,12 +235,17 @@ def _place(label: Any, names: list[str], kind: str) -> int:
 
 
 def _target(fields: Fields, names: list[str], kind: str) -> list[float] | None:
-    label, target = _first(fields, _LABELS), _structured(fields.get("target"))
+    label, target = fields.get("label"), _structured(fields.get("target"))
     if target is None and label is None:
         return None
     if kind == "boolean" and _is_number(target):  # the chance of yes
         target = {"yes": float(target), "no": 1 - float(target)}
-    if target is None or isinstance(target, str | bool):
+    if not isinstance(target, list | dict):
+        if label is not None and target is not None and _name(label).casefold() != _name(target).casefold():
+            raise UserError(
+                f"its label is {label!r:.40}, and its target {target!r:.40}. Remove one, or for the label, add "
+                "--columns=target=label."
+            )
         target = {_name(label if target is None else target): 1}
     if isinstance(target, list) and not any(map(_is_number, target)):  # each rater's vote
         target = funcy.count_reps(map(_name, target))

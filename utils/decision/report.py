@@ -39,8 +39,10 @@ def calibrate_and_report(config: Config, ranks: Ranks, val: Questions, test: Que
     }
     warnings = [
         f"There are fewer than {MIN_ROWS} validation rows of type {kind}, so it isn't calibrated. Raise val_fraction."
-        for kind in sorted({*fitting, *by_type(tested)} - calibrations.keys()) or ["any"] * (not calibrations)
+        for kind in sorted({*fitting, *by_type(tested)} - calibrations.keys())
     ]
+    if not fitting and not tested:
+        warnings.append("No rows are held out, so the model isn't calibrated. Raise val_fraction.")
 
     def write() -> None:
         write_json(folder / "calibration.json", {"format": 1, **results})

@@ -47,12 +47,14 @@ class Opened:
 
 def open_decision_model(path: Path | None, config: Config) -> Opened:
     """A setting that the user hasn't given is the stored model's."""
-    card = read_card(path) if path and require_family(path, "decision") else {}
+    card, names = dict[str, Any](), [field.name for field in fields(DecisionConfig)]
     if path:
+        require_family(path, "decision", if_plain="To start one from an encoder, give train_decision.py --encoder.")
+        card = read_card(path, [*names, "defaults", "calibration"])
         config.refuse(["encoder"], "the preloaded model brings its own")
         for name in (name for name in _FIXED if name in config.given and config[name] != card[name]):
             raise UserError(f"{name}={config[name]}, but the preloaded model has {card[name]}. Leave the setting out.")
-    own = DecisionConfig(**config.over(card, [field.name for field in fields(DecisionConfig)]))
+    own = DecisionConfig(**config.over(card, names))
     name = str(path / "encoder") if path else config.encoder
     if (kind := load_from_transformers("AutoConfig", name, "encoder").model_type) not in ENCODER_TYPES:
         raise UserError(f"encoder={name} is a {kind} model. Choose one of these types: {', '.join(ENCODER_TYPES)}.")
@@ -72,5 +74,7 @@ def open_decision_model(path: Path | None, config: Config) -> Opened:
         read = read_tensors(path / WEIGHTS)
         model.heads.load_state_dict({key: read(key, weight.shape) for key, weight in model.heads.named_parameters()})
     tokenizer = load_from_transformers("AutoTokenizer", name, "encoder")
+    if tokenizer.get_vocab().keys() <= tokenizer.get_added_vocab().keys():  # as transformers makes one with no files
+        raise UserError(f"encoder={name} has no tokenizer. Restore its tokenizer.json.")
     folders = [transformers_folder(name, "encoder"), *([path] if path else [])]
     return Opened(model, Coder(tokenizer, own), tokenizer, card, folders)

@@ -62,6 +62,9 @@ def open_decision_inputs(config: Config, ranks: Ranks) -> DecisionInputs:
     weights = None if config.dry_run else ranks.on_main(opened.hash_weights)
     block = require("transformers.modeling_layers", "the encoder").GradientCheckpointingLayer
     defaults = {"question": config.question, "type": config.question_type, "options": store.notes["options"]}
+    for name, key in (("question", "question"), ("question_type", "type")) if origin else ():
+        if name not in config.given and (earlier := opened.card["defaults"][key]) != defaults[key]:
+            ranks.say(f"note: the preloaded model was trained with --{name}={earlier!r}, and this run doesn't give it")
     task = Task(
         model=model,
         blocks=[layer for layer in model.encoder.modules() if isinstance(layer, block)],
