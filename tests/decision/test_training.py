@@ -194,3 +194,10 @@ def test_a_bad_row_is_refused_with_its_line(decision, tmp_path, fields, named):
     path = write_jsonl(tmp_path / "bad.jsonl", [row | {"label": "red"}, row | fields])
     message = refused("train_decision.py", **decision | {"data_dir": path})
     assert "bad.jsonl, line 2" in message and named in message
+
+
+def test_a_file_that_is_named_as_a_test_set_is_not_trained_on_silently(decision, questions, tmp_path):
+    (tmp_path / "rows").mkdir()
+    for name in ("train.jsonl", "test.jsonl"):
+        (tmp_path / "rows" / name).write_bytes(questions.read_bytes())
+    assert "test.jsonl is trained on" in run("train_decision.py", **decision | {"data_dir": "rows"}, dry_run=True)

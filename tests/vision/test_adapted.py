@@ -66,7 +66,7 @@ def tiny_smolvlm(folder, text):
     )
 
 
-@pytest.fixture(scope="module", params=[tiny_qwen, tiny_smolvlm])
+@pytest.fixture(scope="module", params=[tiny_qwen, pytest.param(tiny_smolvlm, marks=pytest.mark.download)])
 def base(request, tmp_path_factory, text):
     import transformers
 

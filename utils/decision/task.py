@@ -8,6 +8,7 @@ from torch import nn
 
 from configurator import Config
 from utils.data.prepare.layouts import renames_of
+from utils.data.prepare.splitting import warn_of_pooled_files
 from utils.data.row_store import DEFAULT_CACHE
 from utils.decision.examples import Budget, Questions, Variation, open_questions, split_rows
 from utils.decision.questions import FIELDS, QuestionReader, find_tables
@@ -52,6 +53,8 @@ def open_decision_inputs(config: Config, ranks: Ranks) -> DecisionInputs:
     coding = [asdict(own), fingerprint(opened.tokenizer.get_vocab())]
     cache = None if config.dry_run else Path(config.cache_dir or DEFAULT_CACHE)
     store = open_questions(tables, reader, coder, coding, budget, config.rename_options > 0, cache)
+    if not store.index["part"].any():
+        warn_of_pooled_files(tables, ranks.say)
     rows, budget = split_rows(store, config.val_fraction, ranks.say), replace(budget, n_shared=store.notes["n_shared"])
     variation = Variation(config.seed, config.shuffle_options, config.options_per_row, config.rename_options)
     train = Questions(store, rows["val" if config.debug_val_only else "train"], coder, budget, variation)

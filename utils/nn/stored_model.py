@@ -89,7 +89,7 @@ def find_model(name: str, setting: str, with_weights: bool = True) -> Path:
             if folder != path and (path / "checkpoints").exists() and not _is_complete(path):
                 print(f"warning: the run in {path} hasn't finished; {folder} is from an earlier end of it", flush=True)
             return folder
-    if (path / "best" / WEIGHTS).is_file():
+    if any((path / "best" / name).is_file() for name in (WEIGHTS, ADAPTER_WEIGHTS)):
         raise UserError(f"The run in {path} hasn't finished. Finish it, or use --{setting}={path / 'best'}.")
     if (path / "config.json").is_file() and "model_type" in read_json(path / "config.json"):
         lacking = "safetensors weights" if with_weights else "tokenizer.json"

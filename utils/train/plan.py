@@ -138,11 +138,11 @@ def _check_settings(config: Config, task: Task) -> None:
     if config.overwrite and (config.eval_only or config.resume is True):
         raise UserError("overwrite would discard the run that eval_only or resume=True is to read. Leave one out.")
     if config.eval_only and not len(task.val["val"]):
-        raise UserError("eval_only needs validation rows. Prepare the data with val_fraction above 0.")
+        raise UserError("eval_only needs validation rows. Hold some out, with val_fraction above 0.")
     if not config.early_stopping_patience:
         config.refuse(["early_stopping_min_delta"], "early_stopping_patience isn't set")
     elif not len(task.val["val"]):
-        raise UserError("early_stopping_patience needs validation rows. Prepare the data with val_fraction above 0.")
+        raise UserError("early_stopping_patience needs validation rows. Hold some out, with val_fraction above 0.")
     if config.full_validation is False and (config.early_stopping_patience or task.benchmarks):
         raise UserError("Early stopping and eval_tasks come with full validations. Leave out full_validation=False.")
     if config.spike_factor is not None and config.spike_factor <= 1:

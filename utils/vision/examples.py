@@ -11,7 +11,7 @@ import funcy
 import numpy as np
 
 from utils.data.order import shuffled
-from utils.data.prepare.splitting import group_of, hold_out_groups
+from utils.data.prepare.splitting import group_of, hold_out_groups, warn_of_pooled_files
 from utils.data.row_store import Entry, RowStore, open_store
 from utils.errors import UserError
 from utils.progress_bar import progress_bar
@@ -118,7 +118,10 @@ def open_scenes(
     if n_skipped := store.notes["n_skipped"]:
         say("\n  ".join([f"warning: skipped {n_skipped:,} broken rows, among them:", *store.notes["skipped"]]))
     is_val = store.index["is_val"] > 0
-    is_val = is_val if is_val.any() else hold_out_groups(store.index["group"], val_fraction)
+    has_frames = store.index["n_frames"] > 0
+    if not is_val[has_frames if has_frames.any() else ...].any():  # held-out text says nothing about seeing
+        warn_of_pooled_files(sources, say)
+        is_val |= hold_out_groups(store.index["group"], val_fraction)
     members = {"train": ~is_val, "val": is_val}
     return {split: Scenes(store, root, coder, split, np.flatnonzero(rows)) for split, rows in members.items()}
 

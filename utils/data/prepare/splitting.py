@@ -1,6 +1,8 @@
 """Which rows go together: in the validation split, and in pairs."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -68,3 +70,11 @@ def hold_out_groups(groups: np.ndarray, fraction: float) -> np.ndarray:
         return np.zeros(len(groups), bool)
     one_set, no_covers = np.zeros(len(groups)), np.full(len(groups), NONE)
     return hold_out(groups.astype(np.uint64), one_set, no_covers, fraction, 0, "group")[0]
+
+
+def warn_of_pooled_files(files: Sequence[Path], say: Callable[[str], None]) -> None:
+    """For when no row states that it is held out."""
+    for file in files if len(files) > 1 else ():
+        if re.search(r"(?<![a-z])(test|dev|val|valid|validation)(?![a-z])", f"{file.parent.name}/{file.name}".lower()):
+            say(f"warning: {file} is trained on like the others, whatever its name. A split column holds rows out.")
+            return
