@@ -42,7 +42,7 @@ def _accuracy(run: Path, name: str, photos: _Rows, question: str = _QUESTION) ->
     rows = [{"prompt": question, "image": row["file_name"], "label": row["label"]} for row in photos]
     write_jsonl(prompts := run.with_name(f"{name}_prompts.jsonl"), rows)
     samples = run.with_name(f"{name}_answers")
-    run_script("sample.py", checkpoint=run, prompts=prompts, out_dir=samples, temperature=0, max_new_tokens=8)
+    run_script("sample.py", checkpoint=run, prompts=prompts, out_dir=samples, temperature=0, max_new_tokens=24)
     answers = [(row["label"].lower(), row["text"].lower()) for row in _read(samples / "samples.jsonl")]
     n_exact, n_named = sum(label == text for label, text in answers), sum(label in text for label, text in answers)
     print(f"RESULT {name}: of {len(answers)} answers, {n_exact} are the class, and {n_named} contain it", flush=True)
