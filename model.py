@@ -185,4 +185,4 @@ class GPT(nn.Module):
         block = values * bytes_per_value + 4 * config.n_embd * 4
         kept = config.n_layer * config.n_embd * 4 + block if grad_checkpointing else config.n_layer * block
         n_logits = sum(listed.shape[1] * self._n_ids[s] for s, listed in batch.targets.items())
-        return batch.n_positions * kept + batch.n_targets * config.n_embd * 4 + 3 * 4 * min(n_logits, MAX_LOGITS)
+        return batch.n_positions * kept + batch.n_targets * config.n_embd * 4 + 4 * min(n_logits, MAX_LOGITS)
