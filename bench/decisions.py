@@ -1,7 +1,8 @@
 """The decision model on three public sets, and on states whose last chunk holds the deciding fact.
 
-$ python -m bench.decisions DECISIONS WORK_FOLDER [banking] [emobank] [emobank_hard] [emobank_roberta] [nli] [facts]
+$ python -m bench.decisions DECISIONS WORK_FOLDER [JOB ...]
 
+The jobs are banking, emobank, emobank_hard, emobank_roberta, emobank_roberta_hard, nli and facts; the default is all.
 DECISIONS has banking77/train.csv, emobank/reader_votes.jsonl and breaking_nli/dataset.jsonl.
 """
 
@@ -29,12 +30,14 @@ from utils.train.ranks import Ranks
 _EMOBANK = {"columns": "target=valence_counts", "question_type": "score", "options_apart": True, "dropout": 0.1}
 _EMOBANK |= {"options": "very negative,negative,neutral,positive,very positive", "eval_interval": 0}
 _ROBERTA = {"encoder": "FacebookAI/roberta-base", "epochs": 1, "learning_rate": 4e-5, "dropout": 0}
+_HARD_LABELS = {"w_soft": 0, "w_brier": 0, "w_hard": 1.3}
 _NLI = {"columns": "state=sentence1,question=sentence2,target=annotator_labels", "epochs": 2, "eval_interval": 0}
 _JOBS: dict[str, tuple[str, dict[str, Any]]] = {
     "banking": ("banking77", {}),
     "emobank": ("emobank", _EMOBANK),
-    "emobank_hard": ("emobank", _EMOBANK | {"w_soft": 0, "w_brier": 0, "w_hard": 1.3}),
+    "emobank_hard": ("emobank", _EMOBANK | _HARD_LABELS),
     "emobank_roberta": ("emobank", _EMOBANK | _ROBERTA),
+    "emobank_roberta_hard": ("emobank", _EMOBANK | _ROBERTA | _HARD_LABELS),
     "nli": ("breaking_nli", _NLI),
     "facts": ("", {"early_state_tokens": 16, "chunk_tokens": 32, "max_state_chunks": 4, "epochs": 1, "batch_size": 8}),
 }
