@@ -53,8 +53,8 @@ def read_metrics(run: Path) -> list[dict[str, float]]:
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
 
-def tree_memory_mb(pid: int, field: str) -> float:
-    """A field of /proc/PID/smaps_rollup, such as Pss or Anonymous, summed over a process and its descendants."""
+def tree_memory_mb(pid: int, field: str) -> list[float]:
+    """A field of /proc/PID/smaps_rollup, such as Pss or Anonymous, of a process and each of its descendants."""
     try:
         rollup = Path(f"/proc/{pid}/smaps_rollup").read_text()
         children = [
@@ -62,22 +62,34 @@ def tree_memory_mb(pid: int, field: str) -> float:
         ]
         own = int(rollup.split(f"\n{field}:")[1].split()[0]) / 1024
     except (OSError, IndexError):  # it has just ended
-        return 0.0
-    return own + sum(tree_memory_mb(int(child), field) for child in children)
+        return [0.0]
+    return [own, *(size for child in children for size in tree_memory_mb(int(child), field))]
 
 
-def watch(arguments: list[str], field: str, until: Callable[[], bool] = lambda: False) -> tuple[float, float]:
+def watch(
+    arguments: list[str],
+    field: str,
+    until: Callable[[], bool] = lambda: False,
+    of_processes: Callable[[list[float]], float] = sum,
+) -> tuple[float, float]:
     """Run a command to its end, or until a condition holds. Return its seconds and peak memory in MB."""
     start, peak = time.perf_counter(), 0.0
     with subprocess.Popen(arguments, stdout=subprocess.DEVNULL) as process:
         while process.poll() is None and not until():
-            peak = max(peak, tree_memory_mb(process.pid, field))
+            peak = max(peak, of_processes(tree_memory_mb(process.pid, field)))
             time.sleep(0.2)
         seconds = time.perf_counter() - start
         if process.poll():
             raise RuntimeError(f"{arguments} failed")
         process.kill()
     return seconds, peak
+
+
+def fast_dtype() -> str:
+    """Without instructions for it, bfloat16 is several times slower than float32."""
+    from utils.train.hardware import has_fast_bfloat16  # only now, as it imports torch
+
+    return "bfloat16" if has_fast_bfloat16() else "float32"
 
 
 def matmul_rate(dtype: str = "float32") -> float:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 
 from configurator import Config
@@ -151,17 +152,37 @@ def test_two_ranks_under_fsdp_and_a_resumed_run_agree_with_one_process(lora, tmp
     assert ours == pytest.approx(expected, abs=1e-3)
 
 
-def test_a_base_in_16_bits_trains_on_two_ranks_as_its_float32_copy_does_whatever_the_config_says(lora, base, tmp_path):
+def stored_as(dtype, base, folder):
+    shutil.copytree(base, folder)
     stored = safetensors.torch.load_file(base / "model.safetensors")
-    narrow, wide = (shutil.copytree(base, tmp_path / name) for name in ("narrow", "wide"))
+    weights = {name: weight.bfloat16().to(dtype) for name, weight in stored.items()}
+    safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return weights
+
+
+def test_a_rank_holds_half_of_the_language_layers_and_the_other_matrices_in_16_bits(lora, base, tmp_path):
+    stored = stored_as(torch.bfloat16, base, narrow := tmp_path / "narrow")
+    is_layer = re.compile(r"(^model|text_model|language_model)\.layers\.").search
+    # A layer has half of its float32 values here.
+    sizes = {name: 2 if is_layer(name) or weight.ndim == 2 else 4 for name, weight in stored.items()}
+    expected = sum(stored[name].numel() * size for name, size in sizes.items())
+    output = launch("tests/vision/weights_held.py", narrow, ranks=2)
+    assert output.count(f"{expected} bytes") == 2, output
+
+
+def test_a_base_in_16_bits_trains_on_two_ranks_as_its_float32_copy_does_whatever_the_config_says(lora, base, tmp_path):
+    narrow, wide = tmp_path / "narrow", tmp_path / "wide"
     for folder, dtype in ((narrow, torch.bfloat16), (wide, torch.float32)):
-        weights = {name: weight.bfloat16().to(dtype) for name, weight in stored.items()}
-        safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+        stored_as(dtype, base, folder)
         (folder / "config.json").write_text((base / "config.json").read_text().replace('"float32"', '"float16"'))
         opened = open_vision_model(folder, Config(checkpoint=str(folder), seed=0))
-        assert {weight.dtype for weight in opened.model.parameters()} == {dtype}
+        assert {weight.dtype for weight in opened.model.parameters() if weight.ndim == 2} == {dtype}
     run("train_vlm.py", **lora | {"preload_checkpoint": wide, "out_dir": tmp_path / "one"})
-    launch("train_vlm.py", **lora | {"preload_checkpoint": narrow, "ranks": 2, "batch_size": 2, "fsdp": True})
+    output = launch("train_vlm.py", **lora | {"preload_checkpoint": narrow, "ranks": 2, "batch_size": 2, "fsdp": True})
+    assert "Warning" not in output
     ours, expected = (metrics(folder) for folder in (lora["out_dir"], tmp_path / "one"))
     assert ours[0]["val/loss"] == pytest.approx(expected[0]["val/loss"], abs=1e-5)
     assert ours[-1]["val/loss"] == pytest.approx(expected[-1]["val/loss"], abs=1e-2)  # the adapter's start is rounded
+    mixed = {"preload_checkpoint": narrow, "out_dir": tmp_path / "mixed", "dtype": "bfloat16", "max_iters": 1}
+    run("train_vlm.py", **lora | mixed)
+    assert metrics(mixed["out_dir"])[0]["val/loss"] == pytest.approx(expected[0]["val/loss"], abs=0.05)

@@ -50,7 +50,8 @@ def summed_cross_entropy(
 def summed_by_row(losses: Tensor, targets: Mapping[str, Tensor], n_rows: int) -> Tensor:
     cells = torch.cat([rows * len(targets) + stream for stream, (_, _, rows) in enumerate(targets.values())])
     sums = losses.new_zeros(n_rows * len(targets), dtype=sum_dtype(losses.device))
-    return sums.index_add(0, cells, losses.to(sums.dtype)).view(n_rows, len(targets))
+    sums = sums.index_add(0, cells, losses.to(sums.dtype))
+    return sums.view(n_rows, len(targets)).clone()  # FSDP warns of an output that is a view
 
 
 class _Chunk(NamedTuple):

@@ -74,6 +74,12 @@ def _compiler_problem(device: torch.device) -> str | None:
     return None
 
 
+def unsharded_weights(model: nn.Module, blocks: list[nn.Module]) -> set[nn.Parameter]:
+    """The frozen ones outside the blocks. FSDP would hold them whole through each pass, and their shards besides."""
+    inside = {weight for block in blocks for weight in block.parameters()}
+    return {weight for weight in model.parameters() if not weight.requires_grad} - inside
+
+
 def local_part(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
@@ -112,7 +118,8 @@ class ParallelModel:
             if grad_checkpointing:
                 block.forward = partial(checkpoint, block.forward, use_reentrant=False)
         if n_shards == 1:
-            model.float()
+            for block in blocks:
+                block.float()
         else:  # weights that come in 16 bits are widened a block at a time, so that no rank has them whole
             shape, names = (ranks.size // n_shards, n_shards), ("replicate", "shard")
             mesh = init_device_mesh(ranks.device.type, shape, mesh_dim_names=names)
@@ -120,10 +127,10 @@ class ParallelModel:
             policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
             for block in blocks:
                 fully_shard(block.float(), mesh=mesh, mp_policy=policy, reshard_after_forward=reshard_after_forward)
-            fully_shard(model.float(), mesh=mesh)
+            fully_shard(model, mesh=mesh, ignored_params=unsharded_weights(model, blocks))
         if weight_of:
             model.to_empty(device=ranks.device)
-        elif n_shards == 1:  # fully_shard moves what it shards
+        else:
             model.to(ranks.device)
         self.parameters = dict(model.named_parameters())  # under FSDP, the shards
         if weight_of:

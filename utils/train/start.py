@@ -21,7 +21,7 @@ from utils.train.interfaces import Task
 from utils.train.logger import Logger
 from utils.train.muon import Muon
 from utils.train.optimizer import Optimizer, adamw
-from utils.train.parallel import ParallelModel, compiles
+from utils.train.parallel import ParallelModel, compiles, unsharded_weights
 from utils.train.plan import Plan, make_plan
 from utils.train.ranks import Ranks
 from utils.train.recorder import Recorder
@@ -71,9 +71,12 @@ def start_run(config: Config, ranks: Ranks, task: Task) -> Iterator[Run]:
 def _memory_estimate(task: Task, plan: Plan, ranks: Ranks, grad_checkpointing: bool) -> str:
     batch, model = task.data.largest_batch(), task.model
     n_values = model.n_parameters() + 3 * model.n_parameters(only_trained=True)  # a gradient and two moments
+    unsharded = unsharded_weights(model.module, model.blocks)
+    n_sharded = n_values - sum(weight.numel() for weight in unsharded)
+    n_bytes = 4 * n_sharded / plan.n_shards + sum(weight.nbytes for weight in unsharded)
     bytes_per_value = 4 if plan.dtype == "float32" else 2
     parts = {
-        "weights, gradients and optimizer": 4 * n_values / plan.n_shards / 1e9,
+        "weights, gradients and optimizer": n_bytes / 1e9,
         "activations and logits": model.module.activation_bytes(batch, bytes_per_value, grad_checkpointing) / 1e9,
     }
     if ranks.device.type == "cpu":

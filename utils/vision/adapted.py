@@ -10,6 +10,7 @@ from typing import Any
 import jinja2
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from utils.data.batch import pack
@@ -18,7 +19,7 @@ from utils.data.exchanges import exchanges_of
 from utils.data.row_layout import NOTHING, Row, RowLayout
 from utils.data.template import ChatTemplate, Conversation
 from utils.errors import UserError
-from utils.nn.scoring import Head, summed_cross_entropy
+from utils.nn.scoring import Head, product_dtype, summed_cross_entropy
 from utils.vision.batch import Collator, Encoded, VisionBatch
 from utils.vision.media import Image
 from utils.vision.scenes import Scene
@@ -32,6 +33,9 @@ class Adapted(nn.Module):
         """`tuned` is a peft model, or for sampling, a plain one."""
         super().__init__()
         self.tuned = tuned
+        in_blocks = set(tuned.get_decoder().layers.modules())
+        for module in set(tuned.modules()) - in_blocks:
+            _widen_at_use(module)
 
     def forward(self, batch: VisionBatch, with_coarse: bool = False) -> dict[str, Tensor]:
         """Summed cross-entropy, (rows, 1). The frozen tower sees a scene alone, and once for both sides of a pair."""
@@ -39,7 +43,7 @@ class Adapted(nn.Module):
         ids = batch.tokens.view(max(1, batch.n_rows), -1)
         is_real, ids = ids >= 0, ids.clamp(min=0)
         is_image = is_real & (ids == model.config.image_token_id)
-        embedded, options = model.get_input_embeddings()(ids), {}
+        embedded, options = model.get_input_embeddings()(ids).float(), {}
         if visual := [inputs for inputs in batch.visual if inputs]:
             with torch.no_grad():
                 features = [torch.cat(list(model.get_image_features(**inputs).pooler_output)) for inputs in visual]
@@ -64,6 +68,15 @@ class Adapted(nn.Module):
         config = self.tuned.config.get_text_config()
         values = config.hidden_size if grad_checkpointing else 4 * config.intermediate_size + 10 * config.hidden_size
         return batch.n_positions * config.num_hidden_layers * values * bytes_per_value
+
+
+def _widen_at_use(module: nn.Module) -> None:
+    """Every rank has the tower, the embeddings and the head whole, so matrices that came in 16 bits stay so."""
+    for weight in module.parameters(recurse=False):
+        if weight.ndim != 2:
+            weight.data = weight.data.float()
+    if isinstance(module, nn.Linear):
+        module.forward = lambda input: F.linear(input, module.weight.to(product_dtype(input)), module.bias)  # type: ignore[method-assign]
 
 
 @dataclass(frozen=True)
