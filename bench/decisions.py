@@ -23,7 +23,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from bench.common import run_script
+from bench.common import fast_dtype, run_script
 from utils.decision.decider import Decider
 from utils.decision.examples import Questions
 from utils.decision.questions import Question
@@ -37,12 +37,13 @@ _EMOBANK = {"columns": "target=valence_counts", "question_type": "score", "optio
 _EMOBANK |= {"options": "very negative,negative,neutral,positive,very positive", "eval_interval": 0}
 _ROBERTA = {"encoder": "FacebookAI/roberta-base", "epochs": 1, "learning_rate": 4e-5, "dropout": 0}
 _MPNET = "sentence-transformers/all-mpnet-base-v2"
+_FAST = {"dtype": fast_dtype()}
 _HARD_LABELS = {"w_soft": 0, "w_brier": 0, "w_hard": 1.3}
 _NLI = {"columns": "state=sentence1,question=sentence2,target=annotator_labels", "epochs": 2, "eval_interval": 0}
 _JOBS: dict[str, tuple[str, dict[str, Any]]] = {
     "banking": ("banking77", {}),
-    "banking_modernbert": ("banking77", {"epochs": 2, "learning_rate": 1.5e-4, "dropout": 0, "dtype": "bfloat16"}),
-    "banking_mpnet": ("banking77", {"encoder": _MPNET, "epochs": 4, "learning_rate": 7e-5, "dtype": "bfloat16"}),
+    "banking_modernbert": ("banking77", {"epochs": 2, "learning_rate": 1.5e-4, "dropout": 0} | _FAST),
+    "banking_mpnet": ("banking77", {"encoder": _MPNET, "epochs": 4, "learning_rate": 7e-5} | _FAST),
     "emobank": ("emobank", _EMOBANK),
     "emobank_hard": ("emobank", _EMOBANK | _HARD_LABELS),
     "emobank_roberta": ("emobank", _EMOBANK | _ROBERTA),

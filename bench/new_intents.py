@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bench.common import read_metrics, run_script
+from bench.common import fast_dtype, read_metrics, run_script
 from utils.decision.calibration import Scored, fit, measures
 from utils.decision.decider import Decider
 from utils.files import read_json, write_jsonl
@@ -66,8 +66,8 @@ def _cosine(name: str) -> _Method:
 
 
 def _nli(name: str) -> _Method:
-    """As the zero-shot pipeline of transformers scores, but in bfloat16."""
-    model = load_from_transformers("AutoModelForSequenceClassification", name, "nli", dtype=torch.bfloat16)
+    """As the zero-shot pipeline of transformers scores, but in bfloat16 where that is faster."""
+    model = load_from_transformers("AutoModelForSequenceClassification", name, "nli", dtype=fast_dtype())
     tokenizer = load_from_transformers("AutoTokenizer", name, "nli")
 
     def entailments(text: str, names: list[str]) -> Tensor:

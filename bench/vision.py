@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from bench.common import read_metrics, run_script
+from bench.common import fast_dtype, read_metrics, run_script
 from utils.files import write_jsonl
 
 _Rows = list[dict[str, Any]]
@@ -95,13 +95,17 @@ def _videos(videos: _Rows, work: Path) -> None:
 
 
 def _lora(folder: Path, photos: _Rows, work: Path) -> None:
-    question = "Name the grocery item in a word or two."
+    """The untuned model can't know the classes' names, so a control lists them in its question."""
+    question, dtype = "Name the grocery item in a word or two.", fast_dtype()
+    listing = f"Which of these is shown: {', '.join(sorted({row['label'] for row in photos}))}? Give just its name."
     both: dict[str, Any] = {"data_dir": folder, "caption_prompt": question, "eval_iters": 2, "full_validation": False}
-    both |= {"dtype": "bfloat16"}
-    _train(work / "lora_0", "vlm_lora_a", **both, max_iters=0, report=False)
-    _show("stage A", _train(work / "lora_a", "vlm_lora_a", **both, max_iters=36, learning_rate=1e-3), "val/loss")
-    for name in ("lora_0", "lora_a"):
-        _accuracy(work / name, name, [row for row in photos if row["split"] == "test"], question, dtype="bfloat16")
+    logged = _train(work / "lora_a", "vlm_lora_a", **both, dtype=dtype, learning_rate=1e-3, eval_interval=0)
+    _show("stage A", logged, "val/loss")
+    _train(work / "lora_0", "vlm_lora_a", **both, dtype=dtype, max_iters=0, report=False)
+    test = [row for row in photos if row["split"] == "test"]
+    _accuracy(work / "lora_a", "tuned", test, question, dtype=dtype)
+    _accuracy(work / "lora_0", "untuned", test, question, dtype=dtype)
+    _accuracy(work / "lora_0", "untuned_with_list", test, listing, dtype=dtype)
 
 
 def main() -> None:
