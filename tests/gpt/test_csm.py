@@ -162,6 +162,14 @@ def test_a_row_that_csm_would_misread_is_refused_in_preparing_and_in_sampling(cs
     assert message in refused("sample.py", checkpoint=csm / "csm", prompts=rows)
 
 
+def test_a_speaker_as_pandas_or_an_asian_keyboard_writes_it_is_the_same_speaker(csm):
+    rows = [ROWS[0] | {"speaker": speaker} for speaker in (12, "12.0", "\uff11\uff12", 2)]
+    typed = write_jsonl(csm / "typed.jsonl", rows)
+    run("prepare_memmap.py", input=typed, like=csm / "csm", out_dir=csm / "typed", val_fraction=0)
+    *same, other = (list(open_data(csm / "typed", "").splits["train"][i].prompt) for i in range(4))
+    assert same == [same[0]] * 3 and other != same[0]
+
+
 def test_an_adapter_that_peft_has_made_opens_though_it_also_covers_the_codec(csm):
     import peft
 

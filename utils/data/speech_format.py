@@ -151,6 +151,7 @@ class SpeechFormat:
                 raise UserError(
                     f"CSM numbers its speakers, and this one is {name!r:.40}. Give speaker as 0, 1 and so on."
                 )
+            name = "".join(str(int(digit)) for digit in name)  # full-width digits would be another speaker
             if re.match(r"\[\d+\]", text):
                 raise UserError("its text starts with a speaker's number, which we add. Give that as speaker.")
         said = re.sub("{(speaker|text)}", lambda part: name if part[1] == "speaker" else text, self.with_speaker)
