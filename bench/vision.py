@@ -99,7 +99,7 @@ def _lora(folder: Path, photos: _Rows, work: Path) -> None:
     question, dtype = "Name the grocery item in a word or two.", fast_dtype()
     listing = f"Which of these is shown: {', '.join(sorted({row['label'] for row in photos}))}? Give just its name."
     both: dict[str, Any] = {"data_dir": folder, "caption_prompt": question, "eval_iters": 2, "full_validation": False}
-    logged = _train(work / "lora_a", "vlm_lora_a", **both, dtype=dtype, learning_rate=1e-3, eval_interval=0)
+    logged = _train(work / "lora_a", "vlm_lora_a", **both, dtype=dtype, learning_rate=1e-3)
     _show("stage A", logged, "val/loss")
     _train(work / "lora_0", "vlm_lora_a", **both, dtype=dtype, max_iters=0, report=False)
     test = [row for row in photos if row["split"] == "test"]
