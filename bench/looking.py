@@ -1,15 +1,17 @@
 """A video task on which looking must matter. An item is shown, and then moves among others: where does it end?
 
-$ python -m bench.looking VISION WORK_FOLDER val|test tracking,coarse,untracked [flags for train_vlm.py]
+$ python -m bench.looking VISION WORK_FOLDER val|test tracking,coarse,untracked,patches [flags for train_vlm.py]
 
 Videos of each split are made from that split's own photos. The val videos choose settings.
 """
 
 import json
 import os
+import runpy
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -20,7 +22,8 @@ import PIL.Image
 import torch
 from torch import Tensor
 
-from bench.common import run_script
+from bench.common import command, run_script
+from bench.patch_tokens import every_patch
 from utils.files import write_jsonl
 from utils.nn.sampling import Sampling
 from utils.vision.answering import Answerer
@@ -42,6 +45,7 @@ _MODELS: dict[str, dict[str, Any]] = {
     "tracking": {"tracking": True},
     "coarse": {"tracking": True, "coarse_only": True},
     "untracked": {},
+    "patches": {"tracking": True, "coarse_only": True, "report": False},
 }
 
 
@@ -94,6 +98,15 @@ def _write_llm() -> None:
     run_script("train_pretrain.py", data_dir="words", out_dir="llm", **_SMALL_LLM)
 
 
+def _train_in_this_process(*flags: str, **settings: Any) -> None:
+    sys.argv = command("train_vlm.py", *flags, **settings)[1:]
+    try:
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    except SystemExit as stop:
+        if stop.code:  # 0: the run was complete already
+            raise
+
+
 def _shuffled(patches: Tensor, places: Tensor, queries: Tensor, follows: Tensor) -> tuple[Tensor, Tensor]:
     """Each video's last frame gets the whole query of the video before it: its start, and the language model's part."""
     if follows.any():
@@ -127,11 +140,9 @@ def _measure(run: Path, rows: list[dict[str, Any]]) -> None:
             quarters = seen[1].attention.reshape(len(some), -1, 2, half, 2, half).sum(dim=(3, 5))[:, -1].flatten(1)
             on_item[name] += [float(own[_PLACES.index(row["answer"])]) for own, row in zip(quarters, some, strict=True)]
     for name in controls:
-        print(
-            f"RESULT {run.name}{name}: {n_right[name] / len(rows):.1%} of {len(rows)} are right; "
-            f"{np.mean(on_item[name]):.1%} of the last glance is on the item's quarter",
-            flush=True,
-        )
+        print(f"RESULT {run.name}{name}: {n_right[name] / len(rows):.1%} of {len(rows)} are right", flush=True)
+        if type(model) is Foveated:  # the peer doesn't glance
+            print(f"RESULT {np.mean(on_item[name]):.1%} of the last glance is on the item's quarter", flush=True)
 
 
 def main() -> None:
@@ -146,8 +157,9 @@ def main() -> None:
     for name in models.split(","):
         run, places = Path("".join([name, *flags])), {"data_dir": "training.jsonl", "llm": "llm"}
         own = [f"--{key}={value}" for key, value in (_TRAINING | places).items() if f"--{key}=" not in "".join(flags)]
-        run_script("train_vlm.py", *own, *flags, out_dir=run, **_MODELS[name])
-        _measure(run, rows)
+        with every_patch() if name == "patches" else nullcontext():
+            _train_in_this_process(*own, *flags, out_dir=run, **_MODELS[name])
+            _measure(run, rows)
 
 
 if __name__ == "__main__":
