@@ -1,0 +1,2 @@
+def score(sample):
+    return sample["text"].endswith("xa")
