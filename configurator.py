@@ -15,6 +15,7 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType, NoneType, UnionType
 from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
@@ -34,7 +35,7 @@ NonNegative = Annotated[float, _Rule("that is 0 or more", lambda value: value >=
 Share = Annotated[float, _Rule("from 0 to below 1", lambda value: 0 <= value < 1)]
 Portion = Annotated[float, _Rule("above 0 and up to 1", lambda value: 0 < value <= 1)]
 Chance = Annotated[float, _Rule("from 0 to 1", lambda value: 0 <= value <= 1)]
-Verbatim = Annotated[str, _Rule("as it is", lambda value: True)]  # no path, even if it starts with ~/
+Verbatim = Annotated[str, _Rule("as it is", lambda value: True)]  # also "none", and text that starts with ~/
 Template = Annotated[str, _Rule("that isn't empty", bool)]  # {name} becomes that setting's value
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -54,6 +55,10 @@ class Config(dict[str, Any]):
     """Every setting's final value, also as an attribute. `given` names those that the user set, in order."""
 
     given: tuple[str, ...] = ()
+    restored: frozenset[str] = frozenset()  # taken from an earlier attempt at the job
+    defaults: Mapping[str, Any] = {}
+    files: Mapping[str, tuple[str, ...]] = {}  # each config file, and the settings on which it had the last word
+    script: Path = Path()
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
@@ -65,10 +70,24 @@ class Config(dict[str, Any]):
         merged = {**self, **stored, **{name: self[name] for name in self.given if self[name] is not None}}
         return {name: merged[name] for name in names if merged.get(name) is not None}
 
+    def give(self, name: str, value: Any) -> None:
+        """As if the user had, after all else."""
+        self[name] = value
+        self.given = (*(other for other in self.given if other != name), name)
+
+    def fill(self, defaults: Mapping[str, Any]) -> None:
+        """Put other defaults in place of the script's."""
+        self.update({name: value for name, value in defaults.items() if name not in (*self.given, *self.restored)})
+
     def refuse(self, names: Iterable[str], reason: str) -> None:
-        """Stop if any of these settings was given, since it would be ignored. One that is cleared with None isn't."""
-        if given := [name for name in names if name in self.given and self[name] is not None]:
-            raise UserError(f"{', '.join(given)} would have no effect, because {reason}. Leave it out.")
+        """Stop if any of these settings was given, since it would be ignored. One that is switched off isn't."""
+        asked = [name for name in names if name in self.given and name not in self.restored and self._is_on(name)]
+        if asked:
+            raise UserError(f"{', '.join(asked)} would have no effect, because {reason}. Leave it out.")
+
+    def _is_on(self, name: str) -> bool:
+        value = self[name]
+        return not (value is None or value is False or value == self.defaults.get(name) == 0)
 
 
 class _Setting(NamedTuple):
@@ -79,16 +98,22 @@ class _Setting(NamedTuple):
 
 @exit_on_user_error()
 def configure(
-    namespace: dict[str, Any], also: Mapping[str, Any] | None = None, adjust: Callable[[Config], None] | None = None
+    namespace: dict[str, Any],
+    also: Mapping[str, Any] | None = None,
+    adjust: Callable[[Config], None] | None = None,
+    restore: Callable[[Config], Mapping[str, Any]] | None = None,
 ) -> Config:
     """Apply the command line to `namespace`.
 
-    `also` gives the types of further names that have no default, and `adjust` may then act on them.
+    `also` gives the types of further names that have no default, and `adjust` may then act on them. Last come the
+    values that `restore` returns: those of an earlier attempt at the job.
     """
     declared = dict(_declared_settings(namespace))
     undeclared = {name: _Setting(kind) for name, kind in (also or {}).items() if name not in declared}
     settings = declared | undeclared
     config = Config({name: namespace[name] for name in declared})
+    config.defaults = dict(config)
+    config.script = Path(namespace["__file__"]).resolve()
     if {"--help", "-h"} & set(sys.argv[1:]):
         print(_help(namespace["__doc__"] or "", declared, config, list(undeclared)))
         raise SystemExit(0)
@@ -99,26 +124,52 @@ def configure(
             own = "" if from_flag else " Start a variable of your own with an underscore."
             raise UserError(f"{origin}: unknown setting '{name}'. Did you mean '{nearest}'?{own} See --help.")
         try:
-            config[name] = _convert(value, settings[name].kind, from_flag)
+            config.give(name, _convert(value, settings[name].kind, from_flag))
         except ValueError:
             raise UserError(f"{origin}: {name} must be {_describe(settings[name].kind)}, not {value!r}.") from None
         if Verbatim not in _options(settings[name].kind) and str(config[name]).startswith("~/"):
             config[name] = os.path.expanduser(config[name])  # which the shell doesn't do after `=`
-        config.given = (*(other for other in config.given if other != name), name)
 
     files, flags = _split_arguments(sys.argv[1:], settings)
+    last_words: dict[str, str | None] = {}
     for file in files:
-        for name, value, origin in _run_config_file(_find(file, Path(namespace["__file__"]).parent), config, settings):
+        path = _find(file, config.script.parent)
+        for name, value, origin in _run_config_file(path, config, settings):
             assign(name, value, origin, from_flag=False)
+            last_words[name] = file
     for name, text in flags:
         assign(name, text, f"--{name}", from_flag=True)
+        last_words[name] = None
+    config.files = {
+        str(_find(file, config.script.parent).resolve()): tuple(name for name in last_words if last_words[name] == file)
+        for file in files
+    }
     if adjust:
         adjust(config)
     for name, setting in declared.items():
         if Template in _options(setting.kind) and config[name] is not None:
             config[name] = _expand(name, config)
-        namespace[name] = config[name]
+    if restore:
+        _take_over(config, restore(config), settings)
+    namespace.update({name: config[name] for name in declared})
     return config
+
+
+def values_in(path: Path) -> dict[str, Any]:
+    """What a config file assigns, when it runs alone."""
+    return {name: value for name, value, _ in _run_config_file(path, Config(), ())}
+
+
+def _take_over(config: Config, stored: Mapping[str, Any], settings: Mapping[str, _Setting]) -> None:
+    """A value that isn't today's default counts as given, ahead of the command's own."""
+    values = {}
+    for name in (name for name in stored if name in settings):
+        with suppress(ValueError):  # a job may have noted what the setting led to, in its place
+            values[name] = _convert(stored[name], settings[name].kind, from_flag=False)
+    config.update(values)
+    config.restored = frozenset(values)
+    chosen = [name for name, value in values.items() if name in config.given or value != config.defaults.get(name)]
+    config.given = (*chosen, *(name for name in config.given if name not in values))
 
 
 def _declared_settings(namespace: dict[str, Any]) -> Iterator[tuple[str, _Setting]]:
@@ -177,7 +228,7 @@ def _run_config_file(path: Path, config: Config, known: Container[str]) -> Itera
     scope = dict(config)
     try:
         exec(compile(tree, str(path), "exec"), scope)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         line = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         raise UserError(f"{path}, line {line[-1] if line else 1}: {error!r}. Correct that line.") from None
     stores = (node for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
@@ -196,7 +247,8 @@ def _options(kind: Any) -> tuple[Any, ...]:
 
 def _convert(value: Any, kind: Any, from_flag: bool) -> Any:
     """Give `value` the type `kind`, or raise ValueError. Only a flag's text is parsed."""
-    if NoneType in _options(kind) and (value is None or (from_flag and value.lower() in ("none", ""))):
+    nothing = ("",) if Verbatim in _options(kind) else ("", "none")
+    if NoneType in _options(kind) and (value is None or (from_flag and value.lower() in nothing)):
         return None
     for option in _options(kind):
         base, *rules = get_args(option) if get_origin(option) is Annotated else (option,)

@@ -11,6 +11,7 @@ import json
 import sys
 import tempfile
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,11 +23,14 @@ import funcy
 
 from utils.data.contexts import Context
 from utils.data.folder import hash_shards, open_data
+from utils.data.lengths import Needs
+from utils.data.misfits import without_misfits
+from utils.data.selection import examples_of
 from utils.decision.decider import Scorer
 from utils.decision.evaluation import evaluate_tables
 from utils.decision.questions import FIELDS, find_tables
 from utils.errors import UserError, exit_on_user_error
-from utils.files import is_ours, read_json, refuse_to_replace, write_json, write_jsonl
+from utils.files import is_ours, read_json, refuse_to_replace, sole_writer, write_json, write_jsonl
 from utils.gpt.architecture import fitted_to_rows, settle_architecture
 from utils.gpt.evaluation import data_measures, reranking_measures
 from utils.gpt.ground_truth import ground_truth, with_recordings
@@ -41,7 +45,7 @@ from utils.prepare.prompts import SPEAKER_SETTINGS, read_prompts, with_fields
 from utils.progress_bar import progress_bar
 from utils.rewards.comparison import mean_rewards, side_by_side
 from utils.rewards.judges import Rewards, unread_settings
-from utils.rewards.samples import FORMAT, Sample
+from utils.rewards.samples import FORMAT, Sample, discard_samples
 from utils.rewards.settings import *
 from utils.rewards.table import as_markdown, speech_table
 from utils.train.hardware import tune
@@ -55,7 +59,7 @@ out_dir: str | None = None  # gets evaluation.json, and samples or predictions; 
 # loss
 data_dir: str | None = None  # a data folder; or for a decision model, a file of rows
 split: Literal["val", "train"] = "val"  # all of it is read
-block_size: Count | None = None  # positions in a row; None: the model's
+block_size: Count | None = None  # positions in a row; None: the model's, or more if the data needs it
 semantic_codebook_weight: Positive = 4.0  # of the semantic streams, against the coarse ones
 last_codebook_weight: NonNegative = 0.5  # weights fall from 1 to this within each group
 # reranking
@@ -64,13 +68,14 @@ logp_reduction: Literal["mean", "sum"] = "sum"  # a candidate's log-probability,
 # samples, for a reward
 prompt: Verbatim | None = None  # one prompt
 prompts: str | None = None  # or a file of them: one a line, or rows with a prompt field; or a data folder
-chat: bool = False  # put each plain prompt into the chat template, as the user's turn
+chat: bool | None = None  # put each plain prompt into the chat template; None: if the model has one
 num_samples: Count = 1  # for each prompt
 max_new_tokens: Count | None = None  # or frames; None: until the model ends, or its block is full
-temperature: NonNegative = 1.0  # 0 is greedy
+temperature: NonNegative | None = None  # 0 is greedy; None: the model's published one, or 1
 coarse_temperature: NonNegative | None = None  # of the coarse streams; None: temperature, or 0 without hears_itself
-top_k: Whole | None = None  # draw from only so many of the likeliest ids; None or 0: all
-top_p: Portion = 1.0  # and of those, from the fewest that hold this much probability
+top_k: Whole | None = None  # draw from only so many of the likeliest ids; 0: all; None: as published, or all
+top_p: Portion | None = None  # and of those, from the fewest that hold this much probability; None: as published, or 1
+repetition_penalty: Positive | None = None  # above 1, ids that came before are less likely; None: as published, or 1
 guidance_scale: NonNegative = 1.0  # above 1, steer away from the empty prompt; train with text_dropout for this
 seed: Whole = 1337  # of the draws
 # a decision model's rows
@@ -84,19 +89,24 @@ _FOR_SAMPLES = [
     "chat",
     "cut_prompts",
     "by_sentence",
+    "decoder",
     *Context._fields,
     "num_samples",
     "seed",
     "compile",
 ]
 _FOR_SAMPLES += [*vars(Sampling()), *SPEAKER_SETTINGS]
-_OUTPUTS = ["evaluation.json", "predictions.jsonl", "checkpoint", "baseline", "real_recordings", "codec_round_trips"]
+_SAMPLE_FOLDERS = ["checkpoint", "baseline", "real_recordings", "codec_round_trips"]
+_OUTPUTS = ["evaluation.json", "predictions.jsonl", *_SAMPLE_FOLDERS]
 
 
 @exit_on_user_error()
 def main() -> None:
     _check_settings()
-    with join_ranks(device, master_addr, master_port, join_timeout_seconds) as ranks:
+    with (
+        join_ranks(device, master_addr, master_port, join_timeout_seconds) as ranks,
+        sole_writer(Path(out_dir or ""), active=bool(out_dir) and ranks.is_main),
+    ):
         names = {"checkpoint": checkpoint} | ({"baseline": baseline} if baseline else {})
         paths = [ranks.on_each_node(partial(find_model, name, setting)) for setting, name in names.items()]
         if require_family(paths[0], "gpt", "decision") == "decision":
@@ -104,7 +114,14 @@ def main() -> None:
         config.refuse(["columns", "encoding"], f"{paths[0]} is no decision model")
         precision = pick_dtype(dtype, ranks.device)
         models = [
-            LoadedModel(path, ranks.device, precision, compile=compiles(compile, ranks), speech_format=speech_format)
+            LoadedModel(
+                path,
+                ranks.device,
+                precision,
+                compile=compiles(compile, ranks),
+                speech_format=speech_format,
+                decoder=decoder,
+            )
             for path in paths
         ]
         if len({model.processor.flattened is None for model in models}) > 1:
@@ -112,8 +129,8 @@ def main() -> None:
         if not models[0].processor.speech_format:
             config.refuse(SPEAKER_SETTINGS, f"{paths[0]} is no CSM, and has no speech_format")
         results: dict[str, Any] = dict(names)
-        if out_dir and ranks.is_main and not (Path(out_dir) / "evaluation.json").exists():
-            write_json(Path(out_dir) / "evaluation.json", {"format": 1})  # the folder is ours, even if this job dies
+        if out_dir:
+            ranks.on_main(partial(_start_afresh, Path(out_dir)))
         if data_dir:
             results["data"] = _on_data(Path(data_dir), models, ranks)
         for task in eval_tasks or []:
@@ -128,6 +145,15 @@ def main() -> None:
             print(table, file=sys.stderr)  # so that the output stays JSON
         if out_dir and ranks.is_main:
             write_json(Path(out_dir) / "evaluation.json", {"format": 1, **results})
+
+
+def _start_afresh(folder: Path) -> None:
+    for place in (folder / name for name in _SAMPLE_FOLDERS if (folder / name).is_dir()):
+        discard_samples(place)
+        (place / "config.json").unlink(missing_ok=True)
+        with suppress(OSError):  # the user has put something there
+            place.rmdir()
+    write_json(folder / "evaluation.json", {"format": 1})  # the folder is ours, even if this job dies
 
 
 def _on_questions(path: Path, ranks: Ranks) -> None:
@@ -145,9 +171,9 @@ def _on_questions(path: Path, ranks: Ranks) -> None:
 
 def _on_data(path: Path, models: list[LoadedModel], ranks: Ranks) -> dict[str, Any]:
     data = open_data(path, ranks.on_main(lambda: hash_shards(path)))
-    lengths = {"block_size": block_size}
+    lengths, needs, is_corpus = {"block_size": block_size}, Needs.of(data), data.kind == "corpus"
     layouts = [
-        settle_architecture(lengths, config.given, data.streams, data.frame_rate, m.config, True) for m in models
+        settle_architecture(lengths, config.given, data.streams, needs, m.config, True, is_corpus) for m in models
     ]
     for model, layout in zip(models, layouts, strict=True):
         if model.config.input_streams != layout.input_streams:
@@ -173,13 +199,18 @@ def _on_data(path: Path, models: list[LoadedModel], ranks: Ranks) -> dict[str, A
         raise UserError("The two models lay rows out differently, so their losses can't be compared. Set block_size.")
     layout = replace(layouts[0], use_text_loss=layouts[0].use_text_loss and data.kind != "pairs")
     weights = layout.stream_weights(semantic_codebook_weight, last_codebook_weight)
-    return data_measures(models, data, split, layout, weights, batch_size, ranks)
+    every = examples_of(data, split, layout, paired=data.kind == "pairs")
+    examples = without_misfits(every.scorable(), data, "cut" if block_size else "leave_out")[0]
+    if not len(examples):
+        raise UserError(f"{data.path} has no {split} rows that fit. Choose the other split, or raise block_size.")
+    left_out = {"left_out_as_too_long": len(every) - len(examples)} if len(examples) < len(every) else {}
+    return data_measures(models, data, examples, weights, batch_size, ranks) | left_out
 
 
 def _on_samples(models: dict[str, LoadedModel], folder: Path, ranks: Ranks) -> tuple[dict[str, Any], str]:
     """The figures, and for speech their table."""
     listed = with_fields(read_prompts(prompt, prompts, chat, Context.of(config, Path())), config)
-    sampling = Sampling(temperature, top_k, top_p, guidance_scale, max_new_tokens, coarse_temperature)
+    sampling = Sampling.of(config, models["checkpoint"].published_sampling)  # for both, so that only weights differ
     tune(ranks.device, "float32")
     rewards = Rewards(reward, ranks.device, asr_choices, whisper_seconds, language, max_silence_seconds)
     if rewards.speech_columns:

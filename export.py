@@ -10,6 +10,7 @@ from typing import Literal
 from configurator import configure
 
 import torch
+from filelock import FileLock
 
 from model import GPT
 from utils.errors import UserError, exit_on_user_error
@@ -18,12 +19,15 @@ from utils.gpt.exports import holds_only_an_export, write_pt, write_transformers
 from utils.gpt.initialization import new_parameters
 from utils.gpt.storage import open_model
 from utils.nn.model_files import find_model
+from utils.nn.rounding import rounded
 
 # export
 checkpoint: str | None = None  # a run or model folder, a .pt file, or a hub id
 out_dir: str = "out/exported"  # the folder to write; a .pt goes into it as model.pt, unless this ends in .pt
 format: Literal["transformers", "pt"] | None = None  # None: pt if out_dir ends in .pt, and else transformers
-dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # of the weights; auto is float32, as trained
+dtype: Literal["auto", "float32", "bfloat16", "float16"] = (
+    "auto"  # of the weights; auto is float32; 16 bits round at random
+)
 overwrite: bool = False  # replace an earlier export
 
 config = configure(globals())
@@ -42,16 +46,17 @@ def main() -> None:
     is_pt = format == "pt" or (format is None and target.suffix == ".pt")
     if is_pt and target.suffix != ".pt":
         target /= "model.pt"
-    _check_target(target, stored.path)
     target.parent.mkdir(parents=True, exist_ok=True)
-
     precision = getattr(torch, "float32" if dtype == "auto" else dtype)
-    weights = {name: stored.tensor(name).to(precision) for name in stored.entries}
-    with atomic(target.resolve()) as draft:
-        if is_pt:
-            write_pt(draft, weights, stored.config, stored.processor)
-        else:
-            write_transformers(draft, weights, stored.config, stored.processor, stored.path)
+    place = target.resolve()
+    with FileLock(place.with_name(f".{place.name}.lock")):  # a second export waits, and then finds this one
+        _check_target(target, stored.path)
+        weights = {name: rounded(stored.tensor(name), precision) for name in stored.entries}
+        with atomic(place) as draft:
+            if is_pt:
+                write_pt(draft, weights, stored.config, stored.processor)
+            else:
+                write_transformers(draft, weights, stored.config, stored.processor, stored.path)
     print(f"wrote {target}")
 
 

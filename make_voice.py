@@ -15,8 +15,9 @@ from typing import Any, Literal
 
 from configurator import Count, Share, configure
 
+import funcy
+
 from utils.audio.recordings import Clip
-from utils.data.folder import open_data
 from utils.errors import UserError, exit_on_user_error
 from utils.files import fingerprint, is_ours, read_json, refuse_to_replace, sole_writer, write_json
 from utils.gpt.storage import open_model
@@ -54,8 +55,9 @@ device: str = "auto"  # auto takes CUDA, then MPS, then the CPU
 dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # of training; auto is bfloat16 where that is fast
 
 config = configure(globals())
-_FORMAT = 1
+_FORMAT = 2  # in 1, a stage's key also covered the shipped configs
 _HERE = Path(__file__).resolve().parent
+_ANY = "any"  # the key of a stage that is done, and can't be compared
 _MAX_TUNED = 10_000  # sentences
 
 
@@ -74,6 +76,8 @@ def main() -> None:
             refuse_to_replace([folder / "voice.json", folder / "report.html", tables])
             write_json(folder / "voice.json", {"format": _FORMAT})
 
+        if (done := read_json(folder / "voice.json", _FORMAT))["format"] == 1:
+            write_json(folder / "voice.json", funcy.walk_values(lambda key: key and _ANY, done) | {"format": _FORMAT})
         reading = {name: config[name] for name in ("input", "encoding", "columns", "val_fraction", "skip_bad_rows")}
         _once(
             folder,
@@ -83,6 +87,7 @@ def main() -> None:
             prepare,
             **reading,
             language=language,
+            overwrite=True,  # nothing has been trained on the earlier data
         )
 
         voices = {"allow_artist": 1.0} if has_several_voices(records) else {}
@@ -116,15 +121,18 @@ def _run(script: str, arguments: list[str], **settings: Any) -> None:
 
 def _once(folder: Path, result: Path, sources: Any, script: str, arguments: list[str], **settings: Any) -> None:
     """For the scripts that would do their work again. A trainer knows by itself when it is complete."""
-    files = [path for name in arguments for path in (Path(name), _HERE / name) if path.is_file()]
+    files = [
+        Path(name) for name in arguments if Path(name).is_file() and Path(name).resolve().parent != _HERE / "config"
+    ]
     key = fingerprint([sources, arguments, str(settings), [path.read_bytes().hex() for path in files]])
     done = read_json(folder / "voice.json", _FORMAT)
-    if done.get(script) != key or not result.exists():
+    is_done = done.get(script) == key or (done.get(script) == _ANY and script == "prepare_memmap.py")
+    if not (is_done and result.exists()):
         if script == "prepare_memmap.py" and done.get(script) and (folder / "pretrained").exists() and result.exists():
             raise UserError(f"The recordings or their settings have changed since {folder} began. Use a new out_dir.")
         write_json(folder / "voice.json", done | {script: None})
         _run(script, arguments, **settings, out_dir=result.parent)
-        write_json(folder / "voice.json", done | {script: key})
+    write_json(folder / "voice.json", done | {script: key})
 
 
 def _as_flag(value: Any) -> str:
@@ -140,7 +148,7 @@ def _read_input() -> list[Record]:
         for found in find_inputs(input, encoding, renames, report):
             survey.add(found.name, InputReader(found, encoding, renames, report).records())
         survey.choose_splits(0.0, 0)
-        records = [*survey.records("train"), *survey.records("val")]
+        records = [record for split in ("train", "val", "test") for record in survey.records(split)]
     if records[0].kind != "recordings" or 0 in survey.sample_rates:
         raise UserError(f"{records[0].origin} is no single recording. Give recordings with transcripts as --input.")
     if not any(record.prompt for record in records):
@@ -157,7 +165,7 @@ def _contents(records: list[Record]) -> str:
 
 def _write_tables(tables: Path, records: list[Record], data_dir: Path, model: Path) -> None:
     stored = open_model(model)
-    tokenizer, splits = stored.processor.tokenizer, prepared_splits(records, open_data(data_dir, ""))
+    tokenizer, splits = stored.processor.tokenizer, prepared_splits(records, data_dir)
     assert tokenizer
 
     def fits(text: str) -> bool:

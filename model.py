@@ -62,6 +62,11 @@ class GPTConfig(RowLayout):
         is_global = self.global_every_n_layers and (layer + 1) % self.global_every_n_layers == 0
         return None if is_global else self.attention_sliding_window_size
 
+    @property
+    def context(self) -> int:
+        """The positions that it can read. Tuning an imported model on shorter rows takes none away."""
+        return max(self.block_size, self.max_position_embeddings or 0)
+
     @cached_property
     def depth_config(self) -> "GPTConfig":
         """The shape of the depth decoder's blocks."""

@@ -27,13 +27,14 @@ from utils.audio.melodies import write_melodies
 from utils.audio.recordings import Clip, read_codes
 from utils.audio.semantic_codec import SemanticCodec
 from utils.audio.storage import fetch_codec
-from utils.data.folder import Data, is_data_folder, processor_of_data
+from utils.data.folder import Data, Target, is_data_folder, open_data, processor_of_data
 from utils.data.phonemes import PhonemeTokenizer
 from utils.data.processor import Processor
 from utils.data.row_layout import Streams
 from utils.data.tokenizer import Tokenizer, fit_tokenizer
 from utils.data.tokenizer_files import load_tokenizer
 from utils.errors import UserError, exit_on_user_error
+from utils.files import fingerprint
 from utils.gpt.storage import is_csm, open_model, processor_of_model
 from utils.nn.model_files import find_model
 from utils.prepare.adoption import FixedWidth, adopt_fixed_width, adopt_nanogpt, nanogpt_tokenizer
@@ -58,12 +59,15 @@ from utils.train.ranks import join_ranks
 # input and output
 input: str | list[str] | None = None  # a file, folder, glob or hub id; several, as a=PATH,b=PATH; None makes the demo
 out_dir: str | None = None  # None: data/<the input's name>, or for existing shards, their own folder
+overwrite: bool = False  # replace the data of another input in out_dir
 encoding: str | None = None  # of the input; None is UTF-8
 columns: dict[str, str] | None = None  # for other field names: prompt=query,chosen=good
 skip_bad_rows: bool = False  # go on past a bad row, and list it in bad_rows.jsonl
 val_fraction: Share = 0.1  # held out for validation, unless the rows have a split column
-split_by_name: bool = True  # hold out files and folders named like test or dev, where others are named train
-group_by: str | None = None  # rows that share this column's value stay in one split; None: their prompt
+split_by_name: bool = True  # hold out files and folders named val or test
+group_by: str | None = (
+    None  # rows that share this column's value stay in one split, such as speaker or file_name; None: their prompt
+)
 seed: Whole = 1337  # of the split, the codec and the demo
 # machines
 workers: Count | None = None  # of each rank; None: one for each of its cores
@@ -73,7 +77,7 @@ master_port: Count | None = None  # None: the launcher's choice
 join_timeout_seconds: Positive = 300.0  # how long to wait for every rank at start-up
 # inspection
 inspect: bool | str = False  # describe and verify this data folder (True: the one in input or out_dir)
-block_size: Count | None = None  # say what this length would cut; None: 512
+block_size: Count | None = None  # say what this length would cut; None: a new model's default
 # tokenizer
 like: str | None = None  # a model, run, data folder or hub id whose tokenizer and codec to reuse
 tokenizer: str = "bytes"  # bytes, char, bpe, phonemes, a tokenizer.json, a model folder or a hub id
@@ -81,6 +85,7 @@ bpe_vocab_size: Count = 4096  # the end token included
 language: str = "en-us"  # of phonemes: one of `espeak-ng --voices`
 speech_format: str | None = None  # lay rows out for csm, for orpheus, or as in a file like config/orpheus.json
 # conversations
+chat: bool | None = None  # put plain prompts into the chat template; None: if the tokenizer has one
 chat_template: str | None = None  # a Jinja file to use, and to store, in place of the tokenizer's own template
 last_turn_only: bool = False  # score only the last of the assistant's turns
 # recordings
@@ -109,7 +114,7 @@ pairs: bool = False  # row 2i is rejected, and row 2i + 1 is chosen
 data_coarse_n_codebooks: Whole = 12  # coarse streams in the shards
 t_data_memmap: Count | None = None  # frames in a row; None: from the file's size
 filler_id: Whole | None = None  # fills out short rows; None: any id past the codebook
-prompt_field: str | None = None  # in the metas; None: text, or else prompt
+prompt_field: str | None = None  # in the metas; None: tags, and text or else prompt
 loss_start_field: str | None = None  # in the metas: frames of context, which aren't scored
 train_filename: str = "data_tr.bin"  # the codes
 train_metas_filename: str = "metas_tr.jsonl"  # a JSON object for each row
@@ -122,10 +127,20 @@ tokenizer_filename: str = "tokenizer_60k.json"  # unless tokenizer or like is gi
 config = configure(globals())
 
 # The settings that each kind of job reads. Any other that is given is refused.
-_ALWAYS = ("input", "out_dir", "like", "workers", "device", "master_addr", "master_port", "join_timeout_seconds")
+_ALWAYS = (
+    "input",
+    "out_dir",
+    "overwrite",
+    "like",
+    "workers",
+    "device",
+    "master_addr",
+    "master_port",
+    "join_timeout_seconds",
+)
 _FOR_ROWS = ("skip_bad_rows", "seed")
 _FOR_FILES = ("encoding", "columns", "split_by_name")
-_FOR_CONVERSATIONS = ("chat_template", "last_turn_only")
+_FOR_CONVERSATIONS = ("chat", "chat_template", "last_turn_only")
 _FOR_SPLITTING = ("val_fraction", "group_by")
 _FOR_CODES = ("semantic_n_codebooks", "semantic_codebook_size", "coarse_codebook_size")
 _FOR_FIXED_WIDTH = (*(field.name for field in fields(FixedWidth)), "data_coarse_n_codebooks", "semantic_rate_hz")
@@ -150,18 +165,32 @@ def _do_the_job(encoders: Encoders) -> None:
         path = Path(inspect) if isinstance(inspect, str) else folder or Path(out_dir or "data/demo")
         print(*inspect_folder(path, block_size), sep="\n")
     elif input is None:
-        print("No --input, so this is the demo: synthetic melodies, with their note names as prompts.")
-        demo = Path(out_dir or "data/demo")
-        with tempfile.TemporaryDirectory() as scratch:
-            clips, melody_pairs = write_melodies(Path(scratch), seed)
-            _prepare([f"melodies={clips}"], demo, like, encoders)
-            _prepare([f"melodies={melody_pairs}"], demo / "pairs", str(demo), encoders, checks_settings=False)
+        _prepare_demo(Path(out_dir or "data/demo"), encoders)
     elif folder and holds_shards and (folder / train_filename).is_file():
-        _adopt_fixed_width(folder, Path(out_dir or folder))
+        _adopt_fixed_width(folder, _target(Path(out_dir or folder), [folder]))
     elif folder and holds_shards and (folder / "train.bin").is_file():
-        _adopt_nanogpt(folder, Path(out_dir or folder))
+        _adopt_nanogpt(folder, _target(Path(out_dir or folder), [folder]))
     else:
         _prepare(input, Path(out_dir) if out_dir else None, like, encoders)
+
+
+def _target(folder: Path, sources: list[Path]) -> Target:
+    target = Target(folder, fingerprint([str(path.resolve()) for path in sources]) if input else "demo", overwrite)
+    target.check()
+    return target
+
+
+def _prepare_demo(demo: Path, encoders: Encoders) -> None:
+    print("No --input, so this is the demo: synthetic melodies, with their note names as prompts.")
+    folders = (demo, demo / "pairs")
+    is_there = all(is_data_folder(one, whole=True) and "melodies" in open_data(one, "").datasets for one in folders)
+    if is_there and set(config.given) <= {"out_dir", "workers"}:  # made anew, it might no longer fit its models
+        print(f"{demo} holds them already. --overwrite=True makes them again.")
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        clips, melody_pairs = write_melodies(Path(scratch), seed)
+        _prepare([f"melodies={clips}"], demo, like, encoders)
+        _prepare([f"melodies={melody_pairs}"], demo / "pairs", str(demo), encoders, checks_settings=False)
 
 
 def _prepare(
@@ -192,6 +221,7 @@ def _prepare(
     if split_by_name:
         inputs = with_splits_by_name(inputs)
     prepared = _open_prepared(inputs, borrowed)
+    target = _target(folder or Path("data") / inputs[0].name, [found.place for found in inputs])
     cutter = Cutter(window_seconds, augment_copies, augment_speed, augment_gain_db, seed)
     with closing(Survey(report, group_by and field_name(group_by), window_seconds)) as survey:
         keeps_split = not set(_FOR_SPLITTING) & set(config.given)
@@ -200,11 +230,8 @@ def _prepare(
                 survey.add(found.name, read_prepared(found.files[0], keeps_split))
             else:
                 survey.add(found.name, InputReader(found, encoding, renames, report).records())
-        survey.remark_on_repeats()
+        survey.refuse_repeats()
         was_split = survey.choose_splits(val_fraction, seed)
-        if not was_split and not keeps_split and any(found.splits for found in inputs):
-            print("warning: val_fraction and group_by have no effect, unless you add --split_by_name=False")
-            was_split = True
         assert survey.first
         side = survey.first.sides[0]
         if isinstance(side, Sampled):
@@ -225,12 +252,14 @@ def _prepare(
         if not text_tokenizer.gives_text_back and not isinstance(side, Clip | Stored | Sampled):
             raise UserError(f"Phonemes are for recordings, and this is {survey.first.kind}. Choose another tokenizer.")
         text_tokenizer = text_tokenizer.with_template(template) if template else text_tokenizer
+        if survey.first.kind == "documents" or chat is not None or isinstance(side, list):
+            text_tokenizer = text_tokenizer.for_plain_text(survey.first.kind == "documents" or chat is False)
         processor = Processor(text_tokenizer)
         maker: RowMaker
         if prepared:
             processor = replace(processor, codec=borrowed.codec)
             if borrowed.codec and borrowed.codec.is_aligned:
-                processor.require_same(prepared.processor, folder or Path(), prepared.path)
+                processor.require_same(prepared.processor, target.path, prepared.path)
             streams = Streams(**prepared.streams | {"text_codebook_size": text_tokenizer.size})
             maker = PreparedRows(text_tokenizer, report)
         elif isinstance(side, Clip):
@@ -248,12 +277,11 @@ def _prepare(
                 processor = processor.flattened_as(survey.first.meta.get("speech_format"))
                 model = open_model(find_model(like, "like")).config
                 streams = Streams(**{field.name: getattr(model, field.name) for field in fields(Streams)})
-            maker = TextRows(text_tokenizer, processor, streams, encoding, last_turn_only, _n_workers())
-        folder = folder or Path("data") / inputs[0].name
-        lines = write_data_folder(folder, survey, maker, processor, streams, report)
+            maker = TextRows(text_tokenizer, processor, streams, encoding, chat, last_turn_only, _n_workers())
+        lines = write_data_folder(target, survey, maker, processor, streams, report)
         if encoders.n_reused:
             lines.append(f"went on from an earlier run, which had encoded {encoders.n_reused:,} rows")
-        print(f"wrote {folder}", *lines, sep="\n  ")
+        print(f"wrote {target.path}", *lines, sep="\n  ")
 
 
 def _for_recordings(processor: Processor, survey: Survey, cutter: Cutter, report: Report) -> Processor:
@@ -293,7 +321,7 @@ def _allow_only_for(survey: Survey, was_split: bool, borrowed: Processor, like: 
         kind = f"prepared {kind}"
     else:
         read += _FOR_FILES
-    if survey.has_conversations:
+    if isinstance(side, str | list):
         read += _FOR_CONVERSATIONS
     if kind == "recordings" and 0 not in survey.sample_rates:
         read += _cutting_settings()
@@ -303,21 +331,22 @@ def _allow_only_for(survey: Survey, was_split: bool, borrowed: Processor, like: 
         raise UserError(f"like={like} is a speech model, and the input is {kind}. Give the recordings themselves.")
     if isinstance(side, Clip) and not borrowed.codec:
         read += _codec_settings() if any(survey.sample_rates) else _FOR_CODES
-    how = "" if was_split else " with a split of its own"
+    how = "" if was_split else " with a split of its own, by a column or by names (see split_by_name)"
     coded = ", coded as in --like" if like else ""
     _allow_only(read, f"the input is {kind}{how}{coded}")
 
 
-def _adopt_nanogpt(folder: Path, target: Path) -> None:
+def _adopt_nanogpt(folder: Path, target: Target) -> None:
     _allow_only([*_ALWAYS, *_tokenizer_settings()], f"{folder} holds nanoGPT's shards")
     text_tokenizer = _stated_tokenizer() or nanogpt_tokenizer(folder)
     if text_tokenizer is None:
         print("There is no meta.pkl, so these are taken to be GPT-2's ids, as nanoGPT takes them.")
         text_tokenizer = load_tokenizer(_place_of("openai-community/gpt2", "tokenizer"))
-    print(f"adopted {folder} as {target}", *adopt_nanogpt(folder, target, text_tokenizer, _n_workers()), sep="\n  ")
+    lines = adopt_nanogpt(folder, target, text_tokenizer.for_plain_text(True), _n_workers())
+    print(f"adopted {folder} as {target.path}", *lines, sep="\n  ")
 
 
-def _adopt_fixed_width(folder: Path, target: Path) -> None:
+def _adopt_fixed_width(folder: Path, target: Target) -> None:
     stated, borrowed = _stated_tokenizer(), _processor_of(like)
     read = [*_ALWAYS, *_FOR_CODES, *_FOR_FIXED_WIDTH, *(_tokenizer_settings() if stated else ["tokenizer_filename"])]
     _allow_only(read, f"{folder} holds fixed-width shards")
@@ -347,7 +376,7 @@ def _adopt_fixed_width(folder: Path, target: Path) -> None:
     layout = FixedWidth(**{field.name: config[field.name] for field in fields(FixedWidth)})
     processor = Processor(text_tokenizer, borrowed.codec)
     lines = adopt_fixed_width(folder, target, layout, streams, processor, file, semantic_rate_hz, _n_workers())
-    print(f"adopted {folder} as {target}", *lines, sep="\n  ")
+    print(f"adopted {folder} as {target.path}", *lines, sep="\n  ")
 
 
 def _tokenizer(texts: Iterable[str]) -> Tokenizer:

@@ -9,7 +9,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from configurator import Count, NonNegative, Portion, Template, Verbatim, Whole, configure
+from configurator import Count, NonNegative, Portion, Positive, Template, Verbatim, Whole, configure
 
 import funcy
 
@@ -34,7 +34,7 @@ from utils.nn.model_files import find_model
 from utils.nn.sampling import Sampling
 from utils.prepare.prompts import SPEAKER_SETTINGS, Prompt, read_prompts, with_fields
 from utils.progress_bar import progress_bar
-from utils.rewards.samples import FORMAT, Sample, finished_ids
+from utils.rewards.samples import FORMAT, Sample, discard_samples, finished_ids
 from utils.train.hardware import tune
 from utils.train.parallel import compiles, pick_dtype
 from utils.train.ranks import Ranks, join_ranks
@@ -47,13 +47,14 @@ overwrite: bool = False  # discard the samples in out_dir
 # sampling
 prompt: Verbatim | None = None  # one prompt
 prompts: str | None = None  # or a file of them: one a line, or rows with a prompt field; or a data folder
-chat: bool = False  # put each plain prompt into the chat template, as the user's turn
+chat: bool | None = None  # put each plain prompt into the chat template; None: if the model has one
 num_samples: Count = 1  # for each prompt
 max_new_tokens: Count | None = None  # or frames; None: until the model ends, or its block is full
-temperature: NonNegative = 1.0  # 0 is greedy
+temperature: NonNegative | None = None  # 0 is greedy; None: the model's published one, or 1
 coarse_temperature: NonNegative | None = None  # of the coarse streams; None: temperature, or 0 without hears_itself
-top_k: Whole | None = None  # draw from only so many of the likeliest ids; None or 0: all
-top_p: Portion = 1.0  # and of those, from the fewest that hold this much probability
+top_k: Whole | None = None  # draw from only so many of the likeliest ids; 0: all; None: as published, or all
+top_p: Portion | None = None  # and of those, from the fewest that hold this much probability; None: as published, or 1
+repetition_penalty: Positive | None = None  # above 1, ids that came before are less likely; None: as published, or 1
 guidance_scale: NonNegative = 1.0  # above 1, steer away from the empty prompt; train with text_dropout for this
 seed: Whole = 1337  # of the draws
 # for a vision-language model; or a field of that name in the file of prompts
@@ -68,9 +69,9 @@ _N_SHOWN = 8
 def main() -> None:
     folder = Path(out_dir)
     listed = with_fields(read_prompts(prompt, prompts, chat, Context.of(config, Path())), config)
-    sampling = Sampling(temperature, top_k, top_p, guidance_scale, max_new_tokens, coarse_temperature)
     with join_ranks(device, master_addr, master_port, join_timeout_seconds) as ranks:
-        model, listed, requests = _open_model(listed, sampling, ranks)
+        model, listed, requests = _open_model(listed, ranks)
+        sampling = Sampling.of(config, model.published_sampling)
         identity = vars(sampling) | {
             "seed": seed,
             "prompt_inputs": model.fingerprint(requests),
@@ -99,24 +100,29 @@ def main() -> None:
         ranks.say(f"{len(done) + len(jobs):,} samples are in {folder / 'samples.jsonl'}")
 
 
-def _open_model(
-    listed: list[Prompt], sampling: Sampling, ranks: Ranks
-) -> tuple[LoadedModel | Answerer, list[Prompt], Any]:
+def _open_model(listed: list[Prompt], ranks: Ranks) -> tuple[LoadedModel | Answerer, list[Prompt], Any]:
     """Also the prompts as that kind of model takes them, and their encoded requests."""
     path = ranks.on_each_node(lambda: find_model(checkpoint, "checkpoint"))
     precision = pick_dtype(dtype, ranks.device)
     tune(ranks.device, precision)
     if require_family(path, "gpt", "foveated", "image-text") == "gpt":
         config.refuse(["image", "video"], f"{path} is no vision-language model")
-        gpt = LoadedModel(path, ranks.device, precision, compile=compiles(compile, ranks), speech_format=speech_format)
+        gpt = LoadedModel(
+            path,
+            ranks.device,
+            precision,
+            compile=compiles(compile, ranks),
+            speech_format=speech_format,
+            decoder=decoder,
+        )
         if not gpt.processor.speech_format:
             config.refuse(SPEAKER_SETTINGS, f"{path} is no CSM, and has no speech_format")
-        sampling.check(gpt.config)  # before `overwrite` discards anything
+        Sampling.of(config, gpt.published_sampling).check(gpt.config)  # before `overwrite` discards anything
         if not gpt.config.audio_streams:
             config.refuse(["cut_prompts"], f"{path} is no audio model")
         return gpt, listed, gpt.requests(listed, ranks.say, cut_prompts, by_sentence)
     config.refuse(
-        ["coarse_temperature", "cut_prompts", "by_sentence", "compile", "speech_format", *SPEAKER_SETTINGS],
+        ["coarse_temperature", "cut_prompts", "by_sentence", "compile", "speech_format", "decoder", *SPEAKER_SETTINGS],
         f"{path} is a vision-language model",
     )
     if guidance_scale != 1:
@@ -138,9 +144,7 @@ def _open_folder(folder: Path, source: dict[str, Any], identity: dict[str, Any])
     else:
         refuse_to_replace([path, folder / "samples.jsonl"])
     if overwrite:
-        for stale in (folder / f"{name}{suffix}" for name in finished_ids(folder) for suffix in (".wav", ".npy")):
-            stale.unlink(missing_ok=True)
-        (folder / "samples.jsonl").unlink(missing_ok=True)
+        discard_samples(folder)
     elif finished_ids(folder) and (changes := differences(saved, identity)):
         raise UserError(
             f"{folder} holds samples made with other settings: {changes}. Use a new out_dir, or add "

@@ -20,6 +20,7 @@ from utils.errors import exit_on_user_error
 from utils.gpt import settings as gpt_settings
 from utils.train.interfaces import Mean
 from utils.train.ranks import join_ranks
+from utils.train.resuming import settings_of_the_run
 from utils.train.settings import *
 from utils.train.start import start_run
 
@@ -29,11 +30,11 @@ out_dir: Template = "out/decision"  # the run folder; {name} stands for a settin
 preload_checkpoint: str | None = None  # an earlier run; None: new heads on the encoder
 columns: dict[str, str] | None = None  # for other field names: state=THEIR_NAME,label=THEIR_NAME
 encoding: str | None = None  # of tables; None: UTF-8
-question: Verbatim = ""  # for rows that have none
+question: Verbatim = ""  # for rows that have none; a preloaded run keeps its own
 question_type: QuestionType = "choice"  # likewise; a score's options are ordered
 options: list[str] | None = None  # likewise; None: every label in the data
 val_fraction: Share = 0.2  # held out, unless a split column holds rows out: half to calibrate, and half to report
-split_by_name: bool = True  # hold out files named like test or dev, where others are named train
+split_by_name: bool = True  # hold out files named val or test
 cache_dir: str | None = None  # for the rows' index; None: data/cache
 shuffle_data: bool = True  # a new order each epoch
 seed: Whole = 1337  # of the heads, the data order and dropout
@@ -79,7 +80,7 @@ weight_decay: NonNegative = 0.01  # not on norms and biases
 grad_clip: NonNegative = 1.0  # the largest gradient norm; 0: no limit
 spike_factor = 1.8
 
-config = configure(globals(), also=gpt_settings.__annotations__)
+config = configure(globals(), also=gpt_settings.__annotations__, restore=settings_of_the_run)
 
 
 def _objective(outputs: dict[str, Tensor], batch: DecisionBatch) -> tuple[Mean, dict[str, Mean]]:

@@ -7,12 +7,13 @@ $ python train_dpo.py --preload_checkpoint=out/pretrain --data_dir=data/pairs --
 from pathlib import Path
 from typing import Literal
 
-from configurator import Count, NonNegative, Positive, Share, Template, Whole, configure
+from configurator import Config, Count, NonNegative, Positive, Share, Template, Whole, configure
 
 import torch
 from torch import Tensor
 
 from utils.data.batch import Batch
+from utils.data.misfits import LongRows
 from utils.errors import UserError, exit_on_user_error
 from utils.gpt.legacy_settings import LEGACY_SETTINGS, PRETRAINING_ONLY, apply_legacy_settings
 from utils.gpt.report import write_report
@@ -24,11 +25,13 @@ from utils.preference.losses import (
     ScoredPairs,
     check_loss_settings,
     preference_loss,
+    usual_settings,
 )
 from utils.preference.reference import NoReference, Reference, load_reference, mean_losses
 from utils.rewards.judges import parse_rewards
 from utils.train.interfaces import Mean
 from utils.train.ranks import Ranks, join_ranks
+from utils.train.resuming import settings_of_the_run
 from utils.train.run import Run
 from utils.train.settings import *
 from utils.train.start import start_run
@@ -44,11 +47,12 @@ weights_multiplier: str | None = None  # draw data sets more or less often: "a:2
 filtered_indices_path: str | None = None  # train only on the rows in this file: {"train": [row, ...]}
 seed: Whole = 1337  # of the data order
 # row layout
-block_size: Count | None = None  # positions in a row; None: the model's
+block_size: Count | None = None  # positions in a row; None: the model's, or more if the data needs it
 t_text: Whole | None = None  # of these, the most for a recording's prompt; None: the model's
-t_audio: Count | None = None  # and the most for its audio, delay included; None: the model's
+t_audio: Count | None = None  # and the most for its audio, delay included; None: as for block_size
+long_rows: LongRows = "auto"  # for a row that is too long; auto: cut if a length is given, or else leave_out
 # objective
-loss_type: LossType = "ipo"  # the preference loss
+loss_type: LossType = "ipo"  # the preference loss; each brings its own beta and reduction: see docs/training.md
 dpo_beta: Positive = 5.0  # higher keeps the policy closer to the reference
 logp_reduction: Literal["mean", "sum"] = "mean"  # a row's log-probability, over its targets
 label_smoothing: Share = 0.0  # the share of labels taken to be wrong; for sigmoid and robust
@@ -81,7 +85,15 @@ beta2: Share = 0.95  # and of the mean squared gradient
 weight_decay: NonNegative = 0.0  # not on norms and biases
 grad_clip: NonNegative = 1.0  # the largest gradient norm; 0: no limit
 
-config = configure(globals(), also=LEGACY_SETTINGS, adjust=apply_legacy_settings)
+
+def _adjust(config: Config) -> None:
+    apply_legacy_settings(config)
+    if "do_ipo" not in config:  # such files were written against the defaults above, for either loss
+        reduction = config.logp_reduction if "logp_reduction" in config.given else None
+        config.fill(usual_settings(config.loss_type, reduction))
+
+
+config = configure(globals(), also=LEGACY_SETTINGS, adjust=_adjust, restore=settings_of_the_run)
 
 
 def _objective(

@@ -7,7 +7,7 @@ $ torchrun --nproc_per_node=2 train_grpo.py config/grpo_digits.py
 from pathlib import Path
 from typing import Literal
 
-from configurator import Count, NonNegative, Portion, Positive, Share, Template, Whole, configure
+from configurator import Config, Count, NonNegative, Portion, Positive, Share, Template, Whole, configure
 
 import numpy as np
 import torch
@@ -20,28 +20,29 @@ from utils.gpt.report import write_online_report
 from utils.gpt.reward_gradient import heard_likelihoods
 from utils.gpt.rollouts import PromptBatch, Rollouts
 from utils.nn.preloading import own_copy
-from utils.nn.sampling import Sampling
 from utils.pages.report import logged_rows
 from utils.pages.warnings import online_warnings
-from utils.preference.losses import preference_loss
+from utils.preference.losses import preference_loss, usual_settings
 from utils.rewards.judges import parse_rewards, unread_settings
 from utils.rewards.settings import *
 from utils.train.interfaces import Mean
 from utils.train.ranks import join_ranks
+from utils.train.resuming import settings_of_the_run
 from utils.train.run import Run
 from utils.train.settings import *
 from utils.train.start import start_run
 
 # prompts and output
 prompts: str | None = None  # a file of them: one a line, or rows with a prompt field; or a data folder
-data_dir: str = "data/demo/pairs"  # whose prompts are taken if `prompts` isn't given
+data_dir: str = ""  # a data folder, whose prompts are taken if `prompts` isn't given
 val_prompts: str | None = None  # to validate on; None: those that the prompts' split column or data folder holds out
 val_fraction: Share = 0.1  # or else this share of them
-chat: bool = False  # put each plain prompt into the chat template, as the user's turn
+chat: bool | None = None  # put each plain prompt into the chat template; None: if the model has one
 cut_prompts: bool = False  # cut one that is longer than an audio model's t_text, in place of refusing it
 out_dir: Template = "out/online_{objective}"  # the run folder; {name} stands for a setting's value
 preload_checkpoint: str | None = None  # the run, model folder, .pt file or hub id to tune
 speech_format: str | None = None  # orpheus, or a file like config/orpheus.json, for a checkpoint that has none stored
+decoder: str | None = None  # file.py:function, which plays the codes of a model that has no codec
 local_cache_dir: str | None = None  # copy that model to this folder, once on each node
 batch_size: Count = 32  # rows for each rank and micro-step: whole groups
 gradient_accumulation_steps: Count = 1  # micro-steps in a step
@@ -50,7 +51,7 @@ seed: Whole = 1337  # of the order and the draws
 block_size: Count | None = None  # positions in a row; None: the model's
 # sampling
 num_samples: Count = 8  # in a prompt's group
-max_new_tokens: Count | None = 256  # or frames; None: until the model ends, or its block is full
+max_new_tokens: Count | Literal["auto"] | None = "auto"  # or frames; None: all that fit; auto: see docs/online.md
 temperature: Positive = 1.0  # the objective scores at it too
 coarse_temperature: Positive | None = None  # of the coarse streams; None: temperature, or 0 without hears_itself
 top_k: Whole | None = None  # draw from only so many of the likeliest ids; None or 0: all
@@ -89,7 +90,13 @@ beta2: Share = 0.95  # and of the mean squared gradient
 weight_decay: NonNegative = 0.0  # not on norms and biases
 grad_clip: NonNegative = 1.0  # the largest gradient norm; 0: no limit
 
-config = configure(globals())
+
+def _adjust(config: Config) -> None:
+    if config.objective == "sigmoid":
+        config.fill(usual_settings("sigmoid", config.logp_reduction if "logp_reduction" in config.given else None))
+
+
+config = configure(globals(), adjust=_adjust, restore=settings_of_the_run)
 
 
 def _advantages(rewards: np.ndarray) -> np.ndarray:
@@ -141,13 +148,12 @@ def _diffro(
 @exit_on_user_error()
 def main() -> None:
     _check_settings()
-    sampling = Sampling(temperature, top_k, top_p, guidance_scale, max_new_tokens, coarse_temperature)
     with join_ranks(device, master_addr, master_port, join_timeout_seconds) as ranks:
         if top_k or top_p < 1 or guidance_scale != 1:
             ranks.say(
                 "note: top_k, top_p and guidance change what is drawn, and the objective doesn't correct for that"
             )
-        inputs = open_online_inputs(config, ranks, sampling, _has_reference())
+        inputs = open_online_inputs(config, ranks, _has_reference())
         with start_run(config, ranks, inputs.task) as run:
             maker = rollout_maker(config, inputs, run)
             reference = reference_policy(inputs, run) if _has_reference() else None
@@ -199,6 +205,8 @@ def _check_settings() -> None:
     config.refuse(["spike_factor"], "an online loss shows no spikes")
     if prompts:
         config.refuse(["data_dir"], "prompts is given")
+    elif not data_dir:
+        raise UserError("Name the prompts to tune on: --prompts=FILE, or --prompts=DATA_FOLDER.")
     if objective == "grpo":
         config.refuse(["pairs_per_prompt"], "objective=grpo weighs all of a group's samples")
     elif objective == "diffro":

@@ -12,6 +12,7 @@ from configurator import Chance, Count, NonNegative, Portion, Positive, Share, T
 from torch import Tensor
 
 from utils.data.batch import Batch
+from utils.data.misfits import LongRows
 from utils.errors import exit_on_user_error
 from utils.gpt.evaluation import bits_per_character
 from utils.gpt.legacy_settings import LEGACY_SETTINGS, apply_legacy_settings
@@ -20,6 +21,7 @@ from utils.gpt.settings import *
 from utils.gpt.task import open_inputs
 from utils.train.interfaces import Mean
 from utils.train.ranks import join_ranks
+from utils.train.resuming import settings_of_the_run
 from utils.train.settings import *
 from utils.train.start import start_run
 
@@ -34,9 +36,10 @@ weights_multiplier: str | None = None  # draw data sets more or less often: "a:2
 filtered_indices_path: str | None = None  # train only on the rows in this file: {"train": [row, ...]}
 seed: Whole = 1337  # of the weights, the data order and dropout
 # row layout
-block_size: Count | None = None  # positions in a row; None: the preloaded model's, or 512
-t_text: Whole | None = None  # of these, the most for a recording's prompt; None: a quarter
-t_audio: Count | None = None  # and the most for its audio, delay included; None: the rest
+block_size: Count | None = None  # positions in a row; None: what the data needs, or for a corpus 512
+t_text: Whole | None = None  # of these, the most for a recording's prompt; None: the longest
+t_audio: Count | None = None  # and the most for its audio, delay included; None: the longest, and a quarter
+long_rows: LongRows = "auto"  # for a row that is too long; auto: cut if a length is given, or else leave_out
 semantic_shift_factor: Whole | None = None  # frames from the semantic streams to the first coarse one; None: 40 ms
 coarse_shift_factor: Whole | None = None  # frames from one coarse stream to the next; None: 40 ms
 coarse_n_codebooks: Whole | None = None  # use only the first so many coarse streams; None: all
@@ -88,7 +91,7 @@ freeze: list[str] | None = None  # patterns of parameter names, such as embeddin
 # optimizer
 max_iters: Whole | None = None  # steps in the run
 epochs: Positive | None = None  # or passes over the data; with neither, one pass
-learning_rate: NonNegative = 1e-3  # the peak
+learning_rate: NonNegative = 1e-3  # the peak; for an imported model 2e-5, or with an adapter 2e-4
 min_lr: NonNegative | None = None  # where the decay ends; None: a tenth of the peak
 warmup_iters: Whole = 0  # steps of linear warm-up
 lr_decay_iters: Whole | None = None  # the step at which the decay ends; None: the last
@@ -97,7 +100,7 @@ beta2: Share = 0.95  # and of the mean squared gradient
 weight_decay: NonNegative = 0.1  # not on norms and biases
 grad_clip: NonNegative = 1.0  # the largest gradient norm; 0: no limit
 
-config = configure(globals(), also=LEGACY_SETTINGS, adjust=apply_legacy_settings)
+config = configure(globals(), also=LEGACY_SETTINGS, adjust=apply_legacy_settings, restore=settings_of_the_run)
 
 
 def _objective(summed: Tensor, batch: Batch, weights: Tensor) -> tuple[Mean, dict[str, Mean]]:

@@ -7,7 +7,7 @@ $ torchrun --nproc_per_node=8 train_vlm.py config/vlm_lora_a.py --data_dir='shar
 from pathlib import Path
 from typing import Literal
 
-from configurator import Count, NonNegative, Positive, Share, Template, Verbatim, Whole, configure
+from configurator import Config, Count, NonNegative, Positive, Share, Template, Verbatim, Whole, configure
 
 from torch import Tensor
 
@@ -19,10 +19,12 @@ from utils.preference.losses import (
     ScoredPairs,
     check_loss_settings,
     preference_loss,
+    usual_settings,
 )
 from utils.preference.reference import NoReference, Reference, load_reference, mean_losses
 from utils.train.interfaces import Mean
 from utils.train.ranks import Ranks, join_ranks
+from utils.train.resuming import settings_of_the_run
 from utils.train.run import Run
 from utils.train.settings import *
 from utils.train.start import start_run
@@ -38,6 +40,7 @@ columns: dict[str, str] | None = None  # for other field names: caption=THEIR_NA
 encoding: str | None = None  # of tables; None: UTF-8
 caption_prompt: Verbatim = "What is shown?"  # for rows that have no question; a preloaded run keeps its own
 val_fraction: Share = 0.05  # held out, unless a split column holds rows out
+split_by_name: bool = True  # hold out files and folders named val or test
 skip_broken: bool = False  # leave out, and count, rows whose files can't be read or whose prompt doesn't fit
 text_data: str | None = None  # further rows, with no image or video
 text_ratio: Share | None = None  # their share of an epoch; None: each once
@@ -48,7 +51,7 @@ seed: Whole = 1337  # of new weights and the data order
 batch_size: Count = 16  # rows for each rank and micro-step: two for each pair
 gradient_accumulation_steps: Count = 1  # micro-steps in a step
 max_total_frames: Count = 256  # in a micro-batch; a step is cut into as many as that takes
-block_size: Count | None = None  # positions in a row; None: the preloaded model's, or 2048
+block_size: Count | None = None  # positions in a row; None: the model's context
 frame_rate: Positive = 1.0  # frames taken from each second of video
 min_frames: Count = 1  # of a video
 max_frames: Count = 64  # of a row, evenly spaced
@@ -79,7 +82,7 @@ max_pixels_single: Count = 512 * 512  # in a row's one image
 max_pixels_sequence: Count = 256 * 256  # in each frame of a row that has several
 # preferences
 dpo: bool = False  # tune on pairs; otherwise learn the replies, or a pair's chosen one
-loss_type: LossType = "sigmoid"  # the preference loss
+loss_type: LossType = "sigmoid"  # the preference loss; each brings its own beta and reduction
 dpo_beta: Positive = 0.1  # higher keeps the policy closer to the reference
 logp_reduction: Literal["mean", "sum"] = "sum"  # a row's log-probability, over its targets
 label_smoothing: Share = 0.0  # the share of labels taken to be wrong; for sigmoid and robust
@@ -98,7 +101,13 @@ beta2: Share = 0.95  # and of the mean squared gradient
 weight_decay: NonNegative = 0.01  # not on norms and biases
 grad_clip: NonNegative = 1.0  # the largest gradient norm; 0: no limit
 
-config = configure(globals(), also=gpt_settings.__annotations__)
+
+def _adjust(config: Config) -> None:
+    reduction = config.logp_reduction if "logp_reduction" in config.given else None
+    config.fill(usual_settings(config.loss_type, reduction))
+
+
+config = configure(globals(), also=gpt_settings.__annotations__, adjust=_adjust, restore=settings_of_the_run)
 _FOR_DPO = ("loss_type", "dpo_beta", "logp_reduction", "label_smoothing", "simpo_gamma", "sft_loss_scale")
 
 

@@ -3,7 +3,6 @@ data_dir = "data/csm_pairs"
 out_dir = "out/csm_beta{dpo_beta}"
 preload_checkpoint = "sesame/csm-1b"
 lora_r = 16
-dpo_beta = 5.0
 sft_loss_scale = 0.1
 semantic_codebook_weight = 31.0  # as CSM is trained: the first codebook counts as much as all the others
 last_codebook_weight = 1.0

@@ -4,8 +4,6 @@ preload_checkpoint = "out/music"
 out_dir = "out/music_{loss_type}_beta{dpo_beta}"
 wandb_run_name = "music_{loss_type}_beta{dpo_beta}"
 
-loss_type = "ipo"
-dpo_beta = 5.0
 loss_clip_threshold = 4.0
 shuffle_data = False
 dtype = "bfloat16"

@@ -2,9 +2,7 @@
 data_dir = "data/orpheus_pairs"
 out_dir = "out/orpheus_beta{dpo_beta}"
 preload_checkpoint = "canopylabs/orpheus-3b-0.1-ft"
-block_size = 2048  # 24 seconds, at 82 ids a second
 lora_r = 16
-dpo_beta = 5.0
 sft_loss_scale = 0.1
 batch_size = 2
 gradient_accumulation_steps = 4

@@ -7,7 +7,6 @@ semantic_codebook_weight = 1.0
 last_codebook_weight = 1.0
 num_samples = 1
 batch_size = 16
-max_new_tokens = None
 learning_rate = 3e-4
 lr_schedule = "linear"
 min_lr = 0.0

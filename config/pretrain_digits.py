@@ -1,8 +1,6 @@
 # The first stage of docs/digits.md: spoken digits with augmented copies, and "word speaker" as the prompt.
 data_dir = "data/digits"
 out_dir = "out/digits"
-block_size = 80
-t_text = 8
 batch_size = 32
 dropout = 0.1
 text_dropout = 0.1

@@ -1,9 +1,8 @@
-# Spoken words of about a second, such as the Free Spoken Digit Dataset.
+# A first, small model of a few thousand recordings: spoken words, sentences or music.
 # python prepare_memmap.py --input=speech/ --out_dir=data/speech
 # For a better voice, add --codec=kyutai/mimi --normalize_level=True there: see docs/recordings.md.
 data_dir = "data/speech"
 out_dir = "out/speech"
-block_size = 128
 batch_size = 32
 dropout = 0.1
 max_iters = 400  # about five passes over 2,400 clips; more overfits

@@ -1,8 +1,6 @@
 # A voice on two cores, from data that config/prepare_voice.py has made.
 data_dir = "out/voice/data"
 out_dir = "out/voice/pretrained"
-t_text = 128
-t_audio = 384
 semantic_shift_factor = 3  # the alignment runs ahead, so that a frame knows the phonemes to come
 coarse_shift_factor = 0
 hears_itself = False

@@ -3,8 +3,6 @@
 data_dir = "data/speech"
 out_dir = "out/voices"
 allow_artist = 0.9
-block_size = 96
-t_text = 8
 batch_size = 16
 dropout = 0.1
 max_iters = 1200

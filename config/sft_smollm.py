@@ -3,7 +3,6 @@
 preload_checkpoint = "HuggingFaceTB/SmolLM2-135M-Instruct"
 data_dir = "data/smollm_sft"
 out_dir = "out/smollm_sft"
-block_size = 1024
 batch_size = 4
 gradient_accumulation_steps = 4
 warmup_iters = 10

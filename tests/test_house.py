@@ -105,4 +105,6 @@ def test_every_script_sets_up_openmp_before_it_imports_torch():
 
 def test_only_the_modules_that_join_settings_to_parts_get_all_of_them():
     takers = {module for module in FILES if floor(module) < 3 and "configurator.Config" in imported_names(module)}
-    assert {module for module in takers if floor(module) < 2} == {"utils.train.plan", "utils.train.start"}
+    assert {module for module in takers if floor(module) < 2} == {
+        f"utils.train.{name}" for name in ("plan", "resuming", "start")
+    }

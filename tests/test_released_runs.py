@@ -5,6 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
+import funcy
 import pytest
 
 import nanopref
@@ -25,7 +26,8 @@ def outcomes(tmp_path):
 def test_a_stopped_run_ends_as_its_unbroken_twin_did(outcomes, name, is_same_command):
     script, settings = RUNS[name]
     folder = Path("runs", name)
-    assert "resuming from step 2" in run(script, **STEPS | settings if is_same_command else {}, out_dir=folder)
+    unstored = funcy.project(settings, ["llm"])  # the one setting that format 1 didn't keep
+    assert "resuming from step 2" in run(script, **STEPS | settings if is_same_command else unstored, out_dir=folder)
     for row, stored in zip(metrics(folder), outcomes["runs"][name], strict=True):
         assert {key: row[key] for key in stored} == pytest.approx(stored, rel=1e-3, abs=1e-5)
     assert "resuming from step 4" in run(script, out_dir=folder, max_iters=5)

@@ -44,9 +44,9 @@ _FIRST_RELEASE_KEYS = {
     "the weights in preload_checkpoint": "weights",
 }
 # Keys that came after the first release, each with the value that stands for what jobs did before it.
-_ADDED = {"optimizer": "adamw", "hears_itself": True, "start_from_codec": False, "is_aligned": False}
-_ADDED |= {"sorts_keys": False, "tracking": False}
-_ADDED |= {"depth_share": 1.0, "depth_decoder": None, "turn_ids": None, "n_spare_ids": 1, "speech_format": None}
+ADDED: dict[str, Any] = {"optimizer": "adamw", "hears_itself": True, "start_from_codec": False, "is_aligned": False}
+ADDED |= {"sorts_keys": False, "tracking": False, "long_rows": "force", "repetition_penalty": 1.0}
+ADDED |= {"depth_share": 1.0, "depth_decoder": None, "turn_ids": None, "n_spare_ids": 1, "speech_format": None}
 # The first release stored these for the vision and decision trainers too, which never read them.
 _UNREAD = dict.fromkeys(("train_vlm.py", "train_decision.py"), ("preload_strict", "dummy_data"))
 
@@ -60,7 +60,7 @@ def migrated(stored: Mapping[str, Any]) -> dict[str, Any]:
 def differences(stored: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     """In words, and empty if there are none. A key that only one side has can't be compared, and counts as one."""
     before, now = migrated(stored), json.loads(json.dumps(now))
-    before = funcy.project(_ADDED, now) | before
+    before = funcy.project(ADDED, now) | before
     changed = [
         f"{_WORDING.get(key, key)} was {before[key]}, now {value}"
         for key, value in now.items()

@@ -16,6 +16,12 @@ from utils.data.row_layout import NOTHING, Row, RowLayout, audio_row
 from utils.data.shards import Split
 
 
+def holds_for_any_window(index: np.ndarray, layout: RowLayout, frame_rate: float | None) -> np.ndarray:
+    """Whether each row's prompt is a title or tags. Speech has several tokens a second, and those have under one."""
+    seconds = index["length"] / (frame_rate or 25)
+    return (index["prompt_length"] * (layout.t_text > 0) <= np.maximum(seconds, 1)) & (not layout.is_aligned)
+
+
 class Chances(NamedTuple):
     artist: float = 0.0
     cover: float = 0.0
@@ -49,6 +55,8 @@ class Conditioning:
     artists: np.ndarray | None = None  # these two are by row number, so they also hold for a node's share
     originals: np.ndarray | None = None
     keeps_start: bool = False  # of a long row, as evaluation does
+    frame_rate: float | None = None
+    takes_any_window: bool = False  # whatever a row's prompt may be
 
     def sizes(self, places: np.ndarray, epoch: int) -> np.ndarray:
         return self._draw(places, epoch).n_positions
@@ -92,9 +100,14 @@ class Conditioning:
         available = self.split.index["length"][source]
         n_context = np.minimum(available, np.select([kind == k for k in (COVER, ARTIST)], self._rooms, 0))
 
+        is_free = holds_for_any_window(index, self.layout, self.frame_rate) | self.takes_any_window
+        # Under a transcript, a context gets only the room that the whole row leaves.
+        spare = np.where(is_free, room, room - length - 1 - kind)
+        kind = np.where(spare >= (kind != INFILL), kind, 0)
+        n_context = np.minimum(n_context, spare) * (kind > 0)
         # A span is scored up to its end token, so an infilled row leaves a frame for that.
         n_own = np.minimum(length, room - n_context - kind - (kind == INFILL))
-        first = below(length - n_own + 1) * is_plain * (not self.keeps_start)
+        first = below(length - n_own + 1) * is_plain * is_free * (not self.keeps_start)
         n_span = 1 + below(n_own // 2)
         slack = np.where(kind == INFILL, n_own - n_span, available - n_context)
         start = np.where(kind == COVER, np.minimum(first, slack), below(slack + 1) + first * (kind == INFILL))

@@ -8,7 +8,7 @@ A context is frames of codes, then a mark that says what they were. The target f
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,6 +31,11 @@ def marked(frames: np.ndarray, kind: int, ends: np.ndarray) -> np.ndarray:
 def without_context(frames: np.ndarray, end: int) -> np.ndarray:
     """What follows the mark, if there is one."""
     return frames[np.flatnonzero(frames[:, 0] == end).max(initial=-1) + 1 :]
+
+
+def context_share(kinds: Iterable[int]) -> float:
+    """The most of a row's frames that one of these contexts takes from elsewhere."""
+    return max((1 / _SHARES[kind] for kind in kinds if kind != INFILL), default=0.0)
 
 
 def room_for(kind: int, max_frames: int) -> int:

@@ -75,7 +75,7 @@ class Rows(Examples):
     conditioning: Conditioning | None = None  # of recordings; None: each is read as it is, from its start
 
     def __len__(self) -> int:
-        return len(self.split) // self._stride if self.members is None else len(self.members)
+        return len(self.split) // self.stride if self.members is None else len(self.members)
 
     @property
     def is_paired(self) -> bool:
@@ -83,7 +83,7 @@ class Rows(Examples):
 
     def only(self, is_kept: np.ndarray) -> Self:
         """`is_kept` has an entry for each stored row."""
-        is_kept = is_kept[:: self._stride]
+        is_kept = is_kept[:: self.stride]
         return replace(
             self, members=np.flatnonzero(is_kept) if self.members is None else self.members[is_kept[self.members]]
         )
@@ -93,10 +93,10 @@ class Rows(Examples):
         if not self.layout.audio_streams or self.split.spans[:, 0].max(initial=0) < self.layout.max_frames:
             return self
         has_room = self.split.spans[self.split.index["span_start"], 0] < self.layout.max_frames
-        return self.only(has_room.reshape(-1, self._stride).all(axis=1).repeat(self._stride))
+        return self.only(has_room.reshape(-1, self.stride).all(axis=1).repeat(self.stride))
 
     def rows(self, indices: np.ndarray, epoch: int) -> list[Row]:
-        places = self._places(indices)
+        places = self.places(indices)
         if self.conditioning:
             return self.conditioning.rows(places.ravel(), epoch)
         if self.layout.audio_streams:
@@ -106,25 +106,31 @@ class Rows(Examples):
 
     def sizes(self, indices: np.ndarray, epoch: int) -> np.ndarray:
         if self.conditioning:
-            return self.conditioning.sizes(self._places(indices).ravel(), epoch)
+            return self.conditioning.sizes(self.places(indices).ravel(), epoch)
         return self._whole_and_kept(indices)[1].sum(axis=1)
+
+    def long_ones(self) -> Iterator[np.ndarray]:
+        """The indices of the examples that don't fit whole, some at a time."""
+        for indices in self._scan():
+            whole, kept = self._whole_and_kept(indices)
+            yield indices[(kept < whole).any(axis=1)]
 
     def share_cut(self) -> float:
         n_cut = sum((kept < whole).mean(axis=1).sum() for whole, kept in map(self._whole_and_kept, self._scan()))
         return float(n_cut / max(1, len(self)))
 
     @property
-    def _stride(self) -> int:
+    def stride(self) -> int:
         return 1 if self.take == "rows" else 2
 
-    def _places(self, indices: np.ndarray) -> np.ndarray:
+    def places(self, indices: np.ndarray) -> np.ndarray:
         """(examples, stored rows in each)."""
         sides = {"rows": [0], "pairs": [0, 1], "chosen": [1]}[self.take]
-        return (indices if self.members is None else self.members[indices])[:, None] * self._stride + sides
+        return (indices if self.members is None else self.members[indices])[:, None] * self.stride + sides
 
     def _whole_and_kept(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each row's positions, before and after cutting."""
-        index, layout = self.split.index[self._places(indices)], self.layout
+        index, layout = self.split.index[self.places(indices)], self.layout
         if layout.audio_streams:
             audio, prompt = index["length"] + 1 + max(layout.delays), index["prompt_length"] * (layout.t_text > 0)
             return audio + prompt, np.minimum(audio, layout.t_audio) + np.minimum(prompt, layout.t_text)

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import funcy
 
@@ -31,8 +31,11 @@ from utils.files import (
 
 _FORMAT = 1
 _MANIFEST = "manifest.json"
+TEST_FOLDER = "test"  # a data folder of its own, whose rows are all held out
 RESUMABLE = ".encoded"  # work in hand, which a failed or killed preparation leaves for the next
-_STAMPS = ".stamps.json"  # size, time and hash of each shard; apart, so that equal data has an equal manifest
+_STAMPS = (
+    ".stamps.json"  # the input, and each shard's size, time and hash; apart, so that equal data has an equal manifest
+)
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,19 @@ class Data:
         return {split: [funcy.project(json.loads(line), names) for line in own] for split, own in lines.items()}
 
 
+class Target(NamedTuple):
+    """Where a data folder is to go."""
+
+    path: Path
+    source: str = ""  # stands for the input
+    overwrite: bool = True  # whether it may take the place of another input's data
+
+    def check(self) -> None:
+        is_kept = not self.overwrite and is_data_folder(self.path, whole=True)
+        if is_kept and _read_stamps(self.path).get("source", self.source) != self.source:
+            raise _holds_other_data(self.path)
+
+
 def is_data_folder(path: Path, whole: bool = False, adopted: bool = True) -> bool:
     manifest = read_json(path / _MANIFEST) if is_ours(path / _MANIFEST) else None
     return (
@@ -77,9 +93,8 @@ def is_data_folder(path: Path, whole: bool = False, adopted: bool = True) -> boo
 def hash_shards(path: Path) -> str:
     """Check a folder's shards and return their fingerprint. Only files whose size or time changed are read."""
     manifest = _read_manifest(path)
-    known, records, stamps = {}, _records(manifest), {}
-    with suppress(OSError, UserError):  # without the stamps, the files are hashed again
-        known = read_json(path / _STAMPS).get("files", {})
+    noted, records, stamps = _read_stamps(path), _records(manifest), {}
+    known = noted.get("files", {})
     sources = manifest.get("sources", {})
     for name in (*_shard_names(manifest), *sources):
         file = path / name
@@ -89,10 +104,10 @@ def hash_shards(path: Path) -> str:
         if stamps[name][2] != records[name]["checksum"]:
             if name in sources:
                 raise UserError(f"{file} has changed since the shards were adopted. Run prepare_memmap.py again.")
-            print(f"warning: {file} has changed since it was prepared; it counts as new data", flush=True)
+            raise UserError(f"{file} is damaged, or has been edited. Restore it, or run prepare_memmap.py again.")
     if stamps != known:
         with suppress(OSError):  # only saves time: a read-only folder is hashed again
-            write_json(path / _STAMPS, {"format": _FORMAT, "files": stamps})
+            write_json(path / _STAMPS, {"format": _FORMAT, **noted, "files": stamps})
     return fingerprint([manifest["kind"], manifest["streams"], [stamps[name][2] for name in _shard_names(manifest)]])
 
 
@@ -133,25 +148,53 @@ def open_data(path: Path, shard_fingerprint: str) -> Data:
 
 
 @contextmanager
-def new_data_folder(path: Path, manifest: dict[str, Any]) -> Iterator[Path]:
-    """Yield a draft folder to fill. Its files then replace those of the data at `path`, and no others.
+def new_data_folder(target: Target, manifest: dict[str, Any]) -> Iterator[Path]:
+    """Yield a draft folder to fill. Its files then replace those of the data there, and no others.
 
     The caller may add to `manifest` until the block ends.
     """
+    path = target.path
     is_new = not path.exists()
     draft = path / ".partial"
     with sole_writer(path):
         remove(draft)
         draft.mkdir()
         try:
+            target.check()
             if "adopted" not in manifest:  # before the long work
                 _require_ours(path, [file_names("train")["data"], "tokenizer.json"])
             yield draft
-            _move_in(draft, path, manifest)
+            _move_in(draft, target, manifest)
             remove(path / RESUMABLE)
         finally:
             holds_nothing = is_new and not is_data_folder(path) and not (path / RESUMABLE).exists()
             remove(path if holds_nothing else draft)
+
+
+def remove_data_folder(path: Path) -> None:
+    """Only what we wrote there."""
+    if is_data_folder(path):
+        for name in (*_require_ours(path, []), *_caches(path), _STAMPS, ".lock", _MANIFEST):
+            (path / name).unlink(missing_ok=True)
+        with suppress(OSError):  # the user has put something there
+            path.rmdir()
+
+
+def _holds_other_data(path: Path) -> UserError:
+    return UserError(f"{path} holds data from another input. Choose another out_dir, or add --overwrite=True.")
+
+
+def _read_stamps(path: Path) -> dict[str, Any]:
+    try:
+        return read_json(path / _STAMPS)
+    except (OSError, UserError):  # without them, the files are hashed again
+        return {}
+
+
+def _caches(path: Path) -> list[str]:
+    """Of reference losses."""
+    records = [record for record in path.glob("*_cached_loss.json") if is_ours(record)]
+    return [name for record in records for name in (record.name, f"{record.stem}.bin", f".{record.stem}.lock")]
 
 
 def _require_ours(path: Path, names: list[str]) -> set[str]:
@@ -172,11 +215,16 @@ def _require_ours(path: Path, names: list[str]) -> set[str]:
     return ours
 
 
-def _move_in(draft: Path, path: Path, manifest: dict[str, Any]) -> None:
+def _move_in(draft: Path, target: Target, manifest: dict[str, Any]) -> None:
+    path, source, overwrite = target
     names = sorted(os.listdir(draft))
     old = _require_ours(path, names) - {record["path"] for record in manifest.get("adopted", {}).values()}
     files = {name: {"size": (draft / name).stat().st_size, "checksum": checksum(draft / name)} for name in names}
     manifest = {"format": _FORMAT, **manifest, "files": files}
+    if is_data_folder(path, whole=True) and _checksums(_read_manifest(path)) != _checksums(manifest):
+        if not overwrite and "source" not in _read_stamps(path):  # so it may be another
+            raise _holds_other_data(path)
+        old.update(_caches(path))
     for name in names:
         flush_to_disk(draft / name)
     write_json(path / _MANIFEST, {"format": _FORMAT, "unfinished": True, "files": sorted(old | set(names))})
@@ -185,8 +233,12 @@ def _move_in(draft: Path, path: Path, manifest: dict[str, Any]) -> None:
     for name in names:
         (draft / name).replace(path / name)
     stamps = {name: [*_stamp(path / name), _records(manifest)[name]["checksum"]] for name in _shard_names(manifest)}
-    write_json(path / _STAMPS, {"format": _FORMAT, "files": stamps})
+    write_json(path / _STAMPS, {"format": _FORMAT, "source": source, "files": stamps})
     write_json(path / _MANIFEST, manifest)
+
+
+def _checksums(manifest: dict[str, Any]) -> list[str]:
+    return [_records(manifest)[name]["checksum"] for name in _shard_names(manifest)]
 
 
 def _read_manifest(path: Path) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The tokenizer and codec that give ids their meaning. They travel with every data folder and model."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from utils.audio.codec import Codec
 from utils.audio.storage import fetch_codec, load_codec, save_codec
+from utils.audio.users_decoder import UsersDecoder
 from utils.data.contexts import Context
 from utils.data.speech_format import CSM_TOKENS, SPEECH_FORMAT_FILE, SpeechFormat
 from utils.data.tokenizer import Tokenizer
@@ -21,6 +22,7 @@ class Processor:
     tokenizer: Tokenizer | None = None  # None with dummy data
     codec: Codec | None = None  # None for text
     speech_format: SpeechFormat | None = None  # None: our own
+    decoder: Codec | None = None  # the user's, which only plays, and is never stored
 
     @classmethod
     def load(cls, folder: Path, as_stored: bool = False) -> "Processor":
@@ -48,6 +50,12 @@ class Processor:
             raise UserError(f"speech_format={name} doesn't list each of the streams of {speech.codec}. Correct it.")
         speech.require_room(self.tokenizer.size, codec.streams["semantic_codebook_size"])
         return Processor(self.tokenizer, codec, speech)
+
+    def with_decoder(self, spec: str | None, n_streams: int) -> "Processor":
+        """With the setting `decoder`."""
+        if spec and (self.codec or not n_streams):
+            raise UserError("decoder is for an audio model that has no codec of its own. Leave it out.")
+        return replace(self, decoder=UsersDecoder(spec, n_streams)) if spec else self
 
     def as_csm(self) -> "Processor":
         if self.speech_format and not self.flattened:
@@ -103,7 +111,9 @@ class Processor:
 
     def player(self, n_streams: int) -> Codec | None:
         """The codec, if it can make sound of so many streams: a speech encoder's stream alone has none."""
-        return self.codec if self.codec and (self.flattened or n_streams > self.codec.n_silent_streams) else None
+        return (
+            self.codec if self.codec and (self.flattened or n_streams > self.codec.n_silent_streams) else self.decoder
+        )
 
     def require_same(self, models: "Processor", data_path: Path, model_path: Path) -> None:
         """Call this on the data's processor, with the model's."""

@@ -11,7 +11,6 @@ from utils.audio.aligned_codec import ADVANCE, STAY
 from utils.data.shards import StoredRow
 
 NOTHING = -1  # no input in this stream at this position, or no target
-DEFAULT_BLOCK_SIZE = 512
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,27 +89,6 @@ class RowLayout(Streams):
         coarse = np.linspace(1, last_codebook_weight, self.coarse_n_codebooks)
         weights = np.array([*semantic, *coarse, 1.0][: len(self.scored_streams)])
         return (weights / weights.sum()).tolist()
-
-
-def default_layout(streams: dict[str, int], frame_rate: float | None, block_size: int | None) -> RowLayout:
-    """The layout that a new model of this data would have."""
-    values: dict[str, Any] = streams | {"block_size": block_size or DEFAULT_BLOCK_SIZE}
-    if streams["semantic_n_codebooks"]:
-        settle_audio_lengths(values, frame_rate)
-    return RowLayout(**values)
-
-
-def settle_audio_lengths(values: dict[str, Any], frame_rate: float | None) -> None:
-    """Fill in the lengths and shifts that `values` leaves open."""
-    both = values["t_text"] + values["t_audio"] if values.keys() >= {"t_text", "t_audio"} else None
-    block_size = values.setdefault("block_size", both or DEFAULT_BLOCK_SIZE)
-    values.setdefault("t_text", max(0, block_size - values["t_audio"]) if "t_audio" in values else block_size // 4)
-    values.setdefault("t_audio", block_size - values["t_text"])
-    # 40 ms between streams, or less where the delay would take over half of the audio's positions.
-    room = values["t_audio"] // 2 // max(1, values.get("coarse_n_codebooks", 0))
-    shift = max(0, min(max(1, round((frame_rate or 25) * 0.04)), room))
-    values.setdefault("semantic_shift_factor", shift)
-    values.setdefault("coarse_shift_factor", shift)
 
 
 class Row(NamedTuple):
@@ -194,9 +172,7 @@ def text_rows(rows: list[StoredRow], block_size: int, end_id: int, bos_id: int |
     If the longest reply doesn't fit, the prompt loses its start, down to half the block, and then replies
     lose their ends. So the sides keep the same prompt, and something to score.
     """
-    room = block_size + 1  # the last token is only a target
-    longest_reply = max(len(row.frames) - row.spans[0, 0] for row in rows)
-    prompt_room = max(room - longest_reply, room // 2)
+    room, prompt_room = block_size + 1, room_for_prompt(rows, block_size)  # the last token is only a target
     fitted = []
     for row in rows:
         prompt_length = row.spans[0, 0]
@@ -206,6 +182,11 @@ def text_rows(rows: list[StoredRow], block_size: int, end_id: int, bos_id: int |
             places[0] = 0
         fitted.append(text_row(row, places, end_id, is_cut=first > 0 or first + room < len(row.frames)))
     return fitted
+
+
+def room_for_prompt(rows: list[StoredRow], block_size: int) -> int:
+    longest_reply = max(len(row.frames) - row.spans[0, 0] for row in rows)
+    return max(block_size + 1 - longest_reply, (block_size + 1) // 2)
 
 
 def _in_spans(places: np.ndarray, spans: np.ndarray) -> np.ndarray:

@@ -6,10 +6,11 @@ Flattened:  before, text, after, then each frame's codes as ids of the text voca
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import funcy
 import numpy as np
 
 from utils.data.contexts import Context, Turn
@@ -37,6 +38,7 @@ class SpeechFormat:
     streams: Sequence[int] = ()  # a frame's, in the order in which they are written
     offsets: Sequence[int] = ()  # of each of those
     end_id: int | None = None
+    sampling: dict[str, float] = field(default_factory=dict)  # that its makers use
 
     @classmethod
     def of_csm(cls, tokenizer: Tokenizer) -> "SpeechFormat":
@@ -63,6 +65,8 @@ class SpeechFormat:
             n_streams and sorted(found.streams) == [*range(n_streams)] and found.codec and found.end_id is not None
         ):
             raise UserError(f"{path} needs a codec, an end_id, and each of the streams once, with an offset for each.")
+        if unknown := found.sampling.keys() - {"temperature", "top_p", "repetition_penalty"}:
+            raise UserError(f"{path}: sampling has {min(unknown)}. It takes temperature, top_p and repetition_penalty.")
         if "{text}" not in found.with_speaker:
             raise UserError(f"{path}: with_speaker would lose the words. Put {{text}} into it.")
         return found
@@ -78,7 +82,8 @@ class SpeechFormat:
 
     @property
     def fingerprint(self) -> str:
-        return fingerprint(asdict(self) | {"codec": None})  # which has its own, wherever it came from
+        """Of what the ids mean. The codec has its own, wherever it came from."""
+        return fingerprint(funcy.omit(asdict(self), ["sampling"]) | {"codec": None})
 
     @property
     def is_flattened(self) -> bool:

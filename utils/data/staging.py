@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from utils.data.folder import Data, hash_shards, is_data_folder, new_data_folder
+from utils.data.folder import Data, Target, hash_shards, is_data_folder, new_data_folder
 from utils.data.links import NONE, families, read_originals
 from utils.data.shards import INDEX, SUFFIXES, SplitWriter, StoredRow
 from utils.files import fingerprint, require_space
@@ -41,7 +41,7 @@ def stage_share(data: Data, local_dir: Path, node: int, n_nodes: int, reuse: boo
             "dtype": dtype,
             "prompt_dtype": prompt_dtype,
         }
-        with new_data_folder(path, manifest) as draft:
+        with new_data_folder(Target(path), manifest) as draft:
             data.processor.save(draft)
             for split in SUFFIXES:
                 with SplitWriter(draft, split, dtype, prompt_dtype) as writer:

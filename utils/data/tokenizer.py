@@ -1,5 +1,6 @@
 """Text <-> ids. Every tokenizer, ours included, is a `tokenizers` file, stored as transformers stores it."""
 
+import copy
 import json
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -20,6 +21,7 @@ _DEFAULT_TEMPLATE = (
     "{% for m in messages %}{{ '\n\n' + ('Human' if m.role == 'user' else m.role.title()) + ': ' + m.content }}"
     "{% endfor %}{% if add_generation_prompt %}{{ '\n\nAssistant:' }}{% endif %}"
 )
+_PLAIN_KEY = "reads_plain_text"  # in tokenizer_config.json
 _SHORT = 64  # characters: such texts are mostly a template's own, and come again and again
 
 
@@ -132,6 +134,18 @@ class Tokenizer:
 
     def with_template(self, source: str) -> "Tokenizer":
         return Tokenizer(self._backend, self.settings | {"chat_template": source}, self.generation)
+
+    @property
+    def reads_plain_text(self) -> bool:
+        """Whether its model was last trained without the chat template that it has."""
+        return bool(self.settings.get(_PLAIN_KEY))
+
+    def for_plain_text(self, is_plain: bool) -> "Tokenizer":
+        marked = copy.copy(self)
+        marked.settings = {name: value for name, value in self.settings.items() if name != _PLAIN_KEY}
+        if is_plain and self.settings.get("chat_template"):
+            marked.settings[_PLAIN_KEY] = True
+        return marked
 
     def copy_of_backend(self) -> tokenizers.Tokenizer:
         return tokenizers.Tokenizer.from_str(self._backend.to_str())

@@ -1,5 +1,6 @@
 """Check every row once, index it, split it, and serve batches with the training rows' options varied."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -7,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from utils.data.misfits import tell_of_left_out
 from utils.data.row_store import Entry, RowStore, open_store
 from utils.decision.batch import Collator, DecisionBatch
 from utils.decision.questions import Question, QuestionReader
 from utils.errors import UserError
-from utils.prepare.splitting import SPLITS, group_of, hold_out_groups, split_named, splits_by_name
+from utils.prepare.split_names import SPLITS, splits_of_files
+from utils.prepare.splitting import group_of, hold_out_groups
 from utils.progress_bar import progress_bar
 
 _PARTS = ("train", "val", "test")
@@ -106,7 +109,7 @@ def open_questions(
     split_by_name: bool = True,
 ) -> RowStore:
     """Its notes hold `options`, for rows with none of their own, and `n_shared` for the budget."""
-    named = splits_by_name({table: split_named(table.name) for table in tables}) if split_by_name else {}
+    named = splits_of_files(tables) if split_by_name else {}
 
     def read(notes: dict[str, Any]) -> Iterator[Entry]:
         full = reader.with_labels_as_options(tables)
@@ -134,7 +137,7 @@ def open_questions(
             if collator.config.options_apart and "options" not in fields and not is_renamed:
                 size, with_options = collator.size(forms[0], with_options=False), size
                 notes["n_shared"] = max(notes["n_shared"], with_options - size)
-            part = _PARTS.index(split if split == "test" else SPLITS[split])
+            part = _PARTS.index(SPLITS[split])
             state = group_of(question.state or question.question)
             group = group_of(str(fields["state_key"])) if "state_key" in fields else state
             yield Entry(question._asdict(), (part, group, state, size, n_chunk_tokens, forms[0].is_cut))
@@ -143,7 +146,9 @@ def open_questions(
     return open_store(cache, tables, depends_on, _COLUMNS, read)
 
 
-def split_rows(store: RowStore, val_fraction: float, say: Callable[[str], None]) -> dict[str, np.ndarray]:
+def split_rows(
+    store: RowStore, val_fraction: float, checks_rows: bool, say: Callable[[str], None]
+) -> dict[str, np.ndarray]:
     """val is watched in training and fits the calibration. test is only reported. A state stays in one part."""
     parts, groups = store.index["part"].copy(), store.index["group"]
 
@@ -156,14 +161,23 @@ def split_rows(store: RowStore, val_fraction: float, say: Callable[[str], None])
         move(0, 1, val_fraction / (1 + has_test))
     if not has_test:
         move(1, 2, 0.5)
+    if checks_rows:
+        parts[_unfit_for_training(store.index, parts, say)] = -1
     rows = {name: np.flatnonzero(parts == number) for number, name in enumerate(_PARTS)}
     say("rows: " + ", ".join(f"{len(members):,} {name}" for name, members in rows.items()))
     if files := store.notes.get("held_out"):
         say(f"held out by their names: {', '.join(files)}; split_by_name=False pools them")
-    if n_leaked := np.isin(groups[parts > 0], groups[parts == 0]).sum():
-        say(f"warning: the stated split puts the states of {n_leaked:,} held-out rows into training too")
-    if n_empty := (store.index["state"] == group_of("")).sum():
-        say(f"warning: {n_empty:,} rows have an empty state and no question")
-    if n_cut := store.index["is_cut"].sum():
-        say(f"warning: the states of {n_cut:,} rows go on past max_state_chunks, and their ends aren't read")
     return rows
+
+
+def _unfit_for_training(index: np.ndarray, parts: np.ndarray, say: Callable[[str], None]) -> np.ndarray:
+    is_train = parts == 0
+    is_leaked = is_train & np.isin(index["group"], index["group"][~is_train])
+    if is_leaked.any():
+        say(f"left out {is_leaked.sum():,} training rows whose state is also held out")
+    is_cut, is_empty = is_train & (index["is_cut"] > 0), is_train & (index["state"] == group_of(""))
+    causes = {"have a state that goes on past max_state_chunks": is_cut, "have no state and no question": is_empty}
+    remedy = "Raise max_state_chunks." if is_cut.any() else "Name the state's column with --columns=state=THEIR_NAME."
+    counts = +Counter({cause: int(rows.sum()) for cause, rows in causes.items()})
+    tell_of_left_out(counts, int(is_train.sum()), "training rows", remedy, say)
+    return is_leaked | is_cut | is_empty

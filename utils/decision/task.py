@@ -18,10 +18,10 @@ from utils.extras import require
 from utils.files import fingerprint
 from utils.nn.preloading import find_preloaded
 from utils.prepare.fields import renames_of
-from utils.prepare.splitting import warn_of_pooled_files
 from utils.train.folder import RunFolder
 from utils.train.interfaces import Task, TaskData, TaskModel, WeightOf
 from utils.train.ranks import Ranks
+from utils.train.resuming import checks_rows
 
 # A resumed run compares what these lead to, or they change no update.
 _NOT_COMPARED = frozenset(
@@ -61,6 +61,8 @@ def open_decision_inputs(config: Config, ranks: Ranks) -> DecisionInputs:
 
     renames = renames_of(config.columns, FIELDS)
     sorts_keys = _sorts_keys(config, ranks, opened.card)
+    if preloaded:
+        config.fill({"question": opened.card["defaults"]["question"], "question_type": opened.card["defaults"]["type"]})
     reader = QuestionReader(config.question, config.question_type, config.options, renames, config.encoding, sorts_keys)
     budget = Budget(config.max_tokens, config.max_attn, max(own.max_length, own.chunk_tokens))
     model_settings = [asdict(own), fingerprint(opened.tokenizer.get_vocab())]
@@ -68,9 +70,8 @@ def open_decision_inputs(config: Config, ranks: Ranks) -> DecisionInputs:
     store = open_questions(
         tables, reader, collator, model_settings, budget, config.rename_options > 0, cache, config.split_by_name
     )
-    if not store.index["part"].any():
-        warn_of_pooled_files(tables, ranks.say)
-    rows, budget = split_rows(store, config.val_fraction, ranks.say), replace(budget, n_shared=store.notes["n_shared"])
+    rows = split_rows(store, config.val_fraction, checks_rows(config), ranks.say)
+    budget = replace(budget, n_shared=store.notes["n_shared"])
     variation = Variation(config.seed, config.shuffle_options, config.options_per_row, config.rename_options)
     train = Questions(store, rows["val" if config.debug_val_only else "train"], collator, budget, variation)
     val, test = (Questions(store, rows[part], collator, budget) for part in ("val", "test"))
@@ -81,9 +82,6 @@ def open_decision_inputs(config: Config, ranks: Ranks) -> DecisionInputs:
     block = require("transformers.modeling_layers", "the encoder").GradientCheckpointingLayer
     defaults = {"question": config.question, "type": config.question_type, "options": store.notes["options"]}
     defaults["sorts_keys"] = sorts_keys
-    for name, key in (("question", "question"), ("question_type", "type")) if preloaded else ():
-        if name not in config.given and (earlier := opened.card["defaults"][key]) != defaults[key]:
-            ranks.say(f"note: the preloaded model was trained with --{name}={earlier!r}, and this run doesn't give it")
     task = Task(
         model=TaskModel(
             module=model,
@@ -108,7 +106,6 @@ def open_decision_inputs(config: Config, ranks: Ranks) -> DecisionInputs:
         covered_settings=_NOT_COMPARED,
         is_likelihood=False,
         spike_floor=_SPIKE_FLOOR,
-        more_files=("calibration.json",),
     )
     return DecisionInputs(task, val, test)
 

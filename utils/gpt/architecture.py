@@ -8,7 +8,8 @@ from configurator import Count, Positive, Share, Whole
 
 from model import GPTConfig
 from utils.data.folder import Data
-from utils.data.row_layout import DEFAULT_BLOCK_SIZE, Streams, settle_audio_lengths
+from utils.data.lengths import LENGTH_NAMES, Needs, settle_lengths
+from utils.data.row_layout import Streams
 from utils.errors import UserError
 
 _NOT_SETTINGS = (
@@ -29,28 +30,33 @@ SHAPE_NAMES: dict[str, Any] = {
     "dropout": Share,
 }
 _STREAM_NAMES = [field.name for field in fields(Streams)]
-_LENGTH_NAMES = ("block_size", "t_text", "t_audio")
 _AUDIO_NAMES = ("t_text", "t_audio", "semantic_shift_factor", "coarse_shift_factor", "use_text_loss")
 _NOT_FOR_ALIGNED = ("infill_augment", "dropout_semantic", "suppress_text")
 _NOT_FOR_CSM = (*_NOT_FOR_ALIGNED, "allow_artist", "allow_cover", "text_dropout")
 _CSM_SPARE_IDS = 3
-_PER_RUN_NAMES = (*_LENGTH_NAMES, "dropout", "use_text_loss")  # a preloaded model doesn't fix these
+_LONGEST_WINDOW = 2048  # by default, of an imported model, whose whole context could take any amount of memory
+_PER_RUN_NAMES = (*LENGTH_NAMES, "dropout", "use_text_loss")  # a preloaded model doesn't fix these
 
 
 def settle_architecture(
     settings: Mapping[str, Any],
     given: Collection[str],
     data_streams: dict[str, int] | None,
-    frame_rate: float | None,
+    needs: Needs,
     preloaded: GPTConfig | None,
     strict: bool,
+    fills_block: bool = False,
 ) -> GPTConfig:
-    """`given` names the settings that the user set; the others yield to the data and the preloaded model."""
+    """`given` names the settings that the user set; the others yield to the data and the preloaded model.
+
+    A run `fills_block` if its rows are as long as block_size, whatever that is.
+    """
     chosen = {name: settings[name] for name in SHAPE_NAMES if settings.get(name) is not None}
     stated = {name: value for name, value in chosen.items() if name in given}
     if "attention_sliding_window_size" in given:  # here None is a value, not "leave it to the model"
         stated["attention_sliding_window_size"] = settings["attention_sliding_window_size"]
     streams = _settle_streams(stated, data_streams, preloaded, strict)
+    earlier: dict[str, int] = {}
     if preloaded:
         inherited = asdict(preloaded)
         if not preloaded.audio_streams:
@@ -63,13 +69,15 @@ def settle_architecture(
                     f"{name}={value}, but the preloaded model has {name}={inherited[name]}. Leave the setting out, "
                     "or add --preload_strict=False to keep only the weights that fit."
                 )
-        is_resized = stated.get("block_size", preloaded.block_size) != preloaded.block_size
-        if is_resized or stated.keys() & {"t_text", "t_audio"}:  # a model that reads no prompt still reads none
-            inherited = {
-                name: value for name, value in inherited.items() if name not in ("t_text", "t_audio") or not value
-            }
-        if stated.keys() >= {"t_text", "t_audio"}:
-            del inherited["block_size"]
+        earlier = {name: inherited.pop(name) for name in LENGTH_NAMES if name in inherited}
+        if earlier.get("t_text") == 0:  # a model that reads no prompt still reads none
+            inherited["t_text"] = 0
+        if streams.get("semantic_n_codebooks") and not preloaded.audio_streams:
+            earlier = {}
+        elif not fills_block:
+            earlier["block_size"] = preloaded.context
+        elif preloaded.block_size == preloaded.max_position_embeddings and not preloaded.audio_streams:
+            earlier["block_size"] = min(preloaded.block_size, _LONGEST_WINDOW)
         chosen = inherited | stated | {"dropout": settings.get("dropout", 0.0)}
     values: dict[str, Any] = chosen | streams
     _settle_widths(values)
@@ -79,15 +87,11 @@ def settle_architecture(
         settings.get("depth_n_head"),
         is_fixed=bool(preloaded and preloaded.audio_streams and strict),
     )
-    if values.get("semantic_n_codebooks"):
-        settle_audio_lengths(values, frame_rate)
-    else:
-        for name in _AUDIO_NAMES:
-            if stated.get(name):
-                raise UserError(
-                    f"{name} is for audio, and this data is text. Leave it out; block_size sets the length."
-                )
-        values.setdefault("block_size", DEFAULT_BLOCK_SIZE)
+    if not values.get("semantic_n_codebooks") and (misplaced := next(filter(stated.get, _AUDIO_NAMES), None)):
+        raise UserError(f"{misplaced} is for audio, and this data is text. Leave it out; block_size sets the length.")
+    if values.keys() >= {"t_text", "t_audio"} and values.get("semantic_n_codebooks"):
+        values.setdefault("block_size", values["t_text"] + values["t_audio"])
+    values |= settle_lengths(values, needs, earlier, values.get("max_position_embeddings"))
     config = GPTConfig(**values)
     _check(config)
     return config

@@ -13,10 +13,7 @@ from utils.data.batch import Batch
 from utils.data.examples import Rows
 from utils.data.folder import Data
 from utils.data.processor import Processor
-from utils.data.row_layout import RowLayout
-from utils.data.selection import examples_of
 from utils.data.windows import Windows
-from utils.errors import UserError
 from utils.gpt.loaded_model import LoadedModel
 from utils.gpt.reranking import reranking_benchmark
 from utils.preference.losses import ScoredPairs
@@ -28,16 +25,12 @@ from utils.train.ranks import Ranks
 def data_measures(
     models: list[LoadedModel],
     data: Data,
-    split: str,
-    layout: RowLayout,
+    every: Rows | Windows,
     weights: list[float],
     batch_size: int,
     ranks: Ranks,
 ) -> dict[str, Any]:
     """For the whole split, and for each data set. A second model is the baseline for reward accuracy."""
-    every = examples_of(data, split, layout, paired=data.kind == "pairs").scorable()
-    if not len(every):
-        raise UserError(f"{data.path} has no {split} rows. Choose the other split.")
     sets = {name: every.only(every.split.index["dataset"] == i) for i, name in enumerate(data.datasets)}
     measure = funcy.partial(_measure, models, data, weights, batch_size, ranks)
     by_set = {name: measure(examples) for name, examples in sets.items() if len(sets) > 1 and len(examples)}

@@ -1,7 +1,6 @@
 """Write a stored model in the forms that other tools read."""
 
 import json
-import re
 import tempfile
 import zipfile
 from dataclasses import asdict, replace
@@ -15,14 +14,15 @@ from torch import Tensor
 from model import GPTConfig
 from utils.data.processor import Processor
 from utils.errors import UserError
-from utils.files import is_ours, read_json, write_json
+from utils.files import is_ours, write_json
 from utils.gpt import csm, llama
+from utils.gpt.model_card import MARK, model_card
 from utils.gpt.storage import FORMAT
-from utils.identity import migrated
+from utils.hub import is_hub_id
 from utils.nn.model_files import WEIGHTS, save_tensors
 
-_CARD_MARK = "<!-- exported by nanopref -->"
 _PT_MARK = rb"\APK.{0,160}format.*model_args.*files"  # its keys, which lie uncompressed at its start
+_PATH_KEYS = ("name_or_path", "_name_or_path", "tokenizer_file", "special_tokens_map_file", "vocab_file")
 _EXPORTED_FILES = {
     WEIGHTS,
     "README.md",
@@ -36,25 +36,19 @@ _EXPORTED_FILES = {
     "codec.json",
     "codec.safetensors",
 }
-_ON_THE_CARD = re.compile(
-    "preload_checkpoint|data_dir|loss_type|dpo_beta|simpo_gamma|logp_reduction|label_smoothing|sft_loss_scale|loss_clip.*"
-    "|optimizer|lora_.*|freeze|max_iters|epochs|.*_lr|learning_rate|warmup_iters|lr_decay_iters|beta[12]|weight_decay|grad_clip"
-    "|batch_size|gradient_accumulation_steps|block_size|dropout|dtype|seed|weights_multiplier|filtered_indices_path"
-)
 
 
 def holds_only_an_export(path: Path) -> bool:
     """Whether replacing `path` would lose nothing that we didn't write."""
     if path.is_file():
         return zipfile.is_zipfile(path) and is_ours(path, _PT_MARK)
-    return (
-        is_ours(path / "README.md", _CARD_MARK.encode()) and {file.name for file in path.iterdir()} <= _EXPORTED_FILES
-    )
+    return is_ours(path / "README.md", MARK.encode()) and {file.name for file in path.iterdir()} <= _EXPORTED_FILES
 
 
 def write_pt(path: Path, weights: dict[str, Tensor], config: GPTConfig, processor: Processor) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         processor.save(Path(scratch))
+        _drop_local_paths(Path(scratch))
         files = {file.name: file.read_bytes() for file in sorted(Path(scratch).iterdir())}
     with path.open("wb") as file:
         torch.save({"format": FORMAT, "model": weights, "model_args": asdict(config), "files": files}, file)
@@ -67,9 +61,22 @@ def write_transformers(
     settings, exported = (csm.export_model if config.turn_ids else _export_llama)(folder, weights, config, processor)
     dtype = str(weights["norm.weight"].dtype).removeprefix("torch.")
     write_json(folder / "config.json", settings | {"dtype": dtype, "torch_dtype": dtype})
+    _drop_local_paths(folder)
     save_tensors(exported, folder / WEIGHTS)
-    card = _model_card(settings["architectures"][0], source, is_speech=bool(processor.speech_format))
+    card = model_card(settings["architectures"][0], source, is_speech=bool(processor.speech_format))
     (folder / "README.md").write_text(card, encoding="utf-8")
+
+
+def _drop_local_paths(folder: Path) -> None:
+    """Libraries note where they found a tokenizer or a codec. An export holds those itself."""
+
+    def cleaned(entries: dict[str, Any]) -> dict[str, Any]:
+        is_local = isinstance(entries.get("codec"), str) and not is_hub_id(entries["codec"])
+        return funcy.omit(entries, _PATH_KEYS) | ({"codec": Path(entries["codec"]).name} if is_local else {})
+
+    for name in ("config.json", "tokenizer_config.json", "codec.json", "speech_format.json"):
+        if (folder / name).exists():
+            write_json(folder / name, json.loads((folder / name).read_bytes(), object_hook=cleaned))
 
 
 def _export_llama(
@@ -97,30 +104,3 @@ def _export_llama(
         name: w[: config.text_codebook_size] if name.endswith(".text.weight") else w for name, w in weights.items()
     }
     return settings | ids, funcy.walk_keys(llama.their_name, unpadded)
-
-
-def _model_card(architecture: str, source: Path, is_speech: bool) -> str:
-    lines = [
-        "---",
-        "library_name: transformers",
-        f"pipeline_tag: {'text-to-speech' if is_speech else 'text-generation'}",
-        "tags: [nanopref]",
-        "---",
-        _CARD_MARK,
-    ]
-    lines += ["", "# Model card", "", f"A `{architecture}`, exported by nanopref. Any LoRA adapter is merged in."]
-    run = source.parent
-    if source.name in ("model", "best") and (run / "config.json").exists() and "run" in read_json(run / "config.json"):
-        stored = read_json(run / "config.json")
-        settings = {name: value for name, value in stored.items() if _ON_THE_CARD.fullmatch(name) and value is not None}
-        trainer = migrated(stored["run"]["identity"])["trainer"]
-        lines += _section(f"Settings of {trainer}", settings)
-        if (run / "summary.json").exists():
-            heading = "How the run ended" + (" (these weights are those of best_iter)" if source.name == "best" else "")
-            lines += _section(heading, read_json(run / "summary.json"))
-    return "\n".join(lines) + "\n"
-
-
-def _section(heading: str, values: dict[str, Any]) -> list[str]:
-    """As an indented block of JSON, in which no value can turn into markup."""
-    return ["", f"## {heading}", "", *(f"    {line}" for line in json.dumps(values, indent=2).splitlines())]

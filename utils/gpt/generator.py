@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import funcy
 import numpy as np
-from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 
 from utils.data.contexts import Context
 from utils.errors import UserError
@@ -29,13 +29,14 @@ _Text = str | Sequence[dict[str, Any]]  # or a conversation
 class _Settings(BaseModel, extra="forbid", allow_inf_nan=False):
     """sample.py explains them."""
 
-    chat: bool = False
+    chat: bool | None = None
     num_samples: PositiveInt = 1
     max_new_tokens: PositiveInt | None = None
-    temperature: NonNegativeFloat = 1.0
+    temperature: NonNegativeFloat | None = None
     coarse_temperature: NonNegativeFloat | None = None
     top_k: NonNegativeInt | None = None
-    top_p: float = Field(1.0, gt=0, le=1)
+    top_p: float | None = Field(None, gt=0, le=1)
+    repetition_penalty: PositiveFloat | None = None
     guidance_scale: NonNegativeFloat = 1.0
     seed: NonNegativeInt = 1337
     cut_prompts: bool = False
@@ -43,10 +44,6 @@ class _Settings(BaseModel, extra="forbid", allow_inf_nan=False):
     speaker: str | int | None = None
     reference_text: str | None = None
     batch_size: PositiveInt = 32
-
-    @property
-    def sampling(self) -> Sampling:
-        return Sampling(**funcy.project(vars(self), vars(Sampling())))
 
 
 class _Sample(dict[str, Any]):
@@ -63,13 +60,14 @@ def load(
     device: str = "auto",
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto",
     speech_format: str | None = None,
+    decoder: str | None = None,
 ) -> "Generator":
     """From a run, a model folder, a .pt file or a hub id."""
     if dtype not in ("auto", "float32", "bfloat16", "float16"):
         raise UserError(f"dtype={dtype!r} is unknown. Give 'auto', 'float32', 'bfloat16' or 'float16'.")
     path, place = find_model(os.fspath(checkpoint), "checkpoint"), pick_device(device)
     require_family(path, "gpt")
-    return Generator(LoadedModel(path, place, pick_dtype(dtype, place), speech_format=speech_format))
+    return Generator(LoadedModel(path, place, pick_dtype(dtype, place), speech_format=speech_format, decoder=decoder))
 
 
 class Generator:
@@ -81,7 +79,7 @@ class Generator:
         """`num_samples` of each prompt, in order. Each has `text`, or `audio` and `sample_rate`."""
         prompts, requests, chosen = self._read(_as_list(prompt), settings)
         jobs = list(itertools.product(range(len(prompts)), range(chosen.num_samples)))
-        samples = self._model.sample(prompts, requests, jobs, chosen.sampling, chosen.seed, chosen.batch_size)
+        samples = self._model.sample(prompts, requests, jobs, self._sampling(chosen), chosen.seed, chosen.batch_size)
         return funcy.lmap(_Sample, with_audio(samples, self._model.codec))
 
     def stream(self, prompt: _Text, **settings: Any) -> Iterator[str] | Iterator[np.ndarray]:
@@ -91,7 +89,7 @@ class Generator:
             raise UserError("stream makes one sample of one prompt. Use generate for more.")
         if self._model.config.audio_streams and not self._model.codec:
             raise UserError(f"{self._model.path} has no codec, so it has no sound to stream. Use generate.")
-        sentences = self._model.draw(requests[0], chosen.sampling, chosen.seed)
+        sentences = self._model.draw(requests[0], self._sampling(chosen), chosen.seed)
         return self._sound(sentences, requests[0]) if self._model.codec else self._text(next(sentences))
 
     def _read(self, texts: list[_Text], settings: dict[str, Any]) -> tuple[list[Prompt], list[Request], _Settings]:
@@ -106,11 +104,14 @@ class Generator:
         for name in ("reference_audio", "original_audio", "continue_from", "infill_audio"):
             if not isinstance(settings.get(name), str | os.PathLike | None):
                 raise UserError(f"{name} is the path of a recording. Write the sound to a file, and give that.")
-        chosen.sampling.check(self._model.config)
+        self._sampling(chosen).check(self._model.config)
         if not self._model.processor.speech_format and (chosen.speaker, chosen.reference_text) != (None, None):
             raise UserError("speaker and reference_text are for CSM, or a model with a speech_format. Leave them out.")
         prompts = with_fields(given_prompts(texts, chosen.chat, Context.of(settings, Path())), settings)
         return prompts, self._model.requests(prompts, warnings.warn, chosen.cut_prompts, chosen.by_sentence), chosen
+
+    def _sampling(self, chosen: _Settings) -> Sampling:
+        return Sampling.of(vars(chosen), self._model.published_sampling)
 
     def _sound(self, sentences: Iterator[Iterator[np.ndarray]], request: Request) -> Iterator[np.ndarray]:
         codec, given = self._model.codec, request.given

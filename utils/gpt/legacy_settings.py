@@ -2,14 +2,19 @@
 
 import math
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from configurator import Config, Count, Positive, Whole
+from configurator import Config, Count, Positive, Whole, values_in
+
+import funcy
+from torch import Tensor
 
 from model import GPTConfig
 from utils.data.folder import Data
+from utils.data.lengths import LENGTH_NAMES
+from utils.data.row_layout import Streams
 from utils.errors import UserError
 from utils.gpt.architecture import SHAPE_NAMES
 
@@ -43,17 +48,50 @@ LEGACY_SETTINGS: dict[str, Any] = (
     | dict.fromkeys(_RATES, Positive)
     | {"custom_seed_offset": Whole}
 )
+_THEIR_OWN = {*_SPELLINGS, *_NO_EFFECT, *_ONE_VALUE, *_SIZES, "coarse_rate_hz", "custom_seed_offset"}  # no script's
+# These are the user's to choose, or follow from the data and the model.
+_NOT_DEFAULTS = ("data_dir", "preload_checkpoint", "out_dir", "wandb_run_name", *LENGTH_NAMES, *Streams.__annotations__)
 
 
 def apply_legacy_settings(config: Config) -> None:
+    first_file = next(iter(config.files.values()), ())
+    if _THEIR_OWN & set(first_file):  # with none of ours before it
+        config.fill(funcy.omit(_full_size_values(config.script.name), _NOT_DEFAULTS))
     for name, (setting, *values) in _SPELLINGS.items():
         # Of two spellings, the later one counts.
         if name in config and setting in config and setting not in config.given[config.given.index(name) :]:
-            config[setting] = values[config[name]]
-    config["seed"] += config.get("custom_seed_offset", 0)
+            config.give(setting, values[config[name]])
+    if config.get("custom_seed_offset"):
+        config.give("seed", config.seed + config.custom_seed_offset)
+    _require_supported(config)
+
+
+def architecture_of(model_args: Mapping[str, Any], weights: Mapping[str, Tensor]) -> dict[str, Any]:
+    """The fields of GPTConfig, from a checkpoint whose `model_args` may have these config files' names."""
+    if not _THEIR_OWN & model_args.keys() and model_args.keys() >= {"n_embd", "d_mlp"}:
+        return dict(model_args)
+    _require_supported(model_args)
+    values = (
+        funcy.project(_full_size_values("train_pretrain.py"), SHAPE_NAMES) if _THEIR_OWN & model_args.keys() else {}
+    )
+    values |= funcy.omit(dict(model_args), LEGACY_SETTINGS.keys() - SHAPE_NAMES.keys())
+    if "block_size" not in model_args and values.keys() >= {"t_text", "t_audio"}:
+        values["block_size"] = values["t_text"] + values["t_audio"]
+    if (gate := weights.get("layers.0.mlp.gate_proj.weight")) is not None:
+        values = dict(zip(("d_mlp", "n_embd"), gate.shape, strict=True)) | funcy.select_values(funcy.notnone, values)
+    return values | {"n_kv_head": model_args.get("n_kv_head") or values.get("n_head")}
+
+
+def _full_size_values(script: str) -> dict[str, Any]:
+    """The defaults that such files were written against."""
+    name = "dpo_music.py" if script == "train_dpo.py" else "pretrain_music.py"
+    return values_in(Path(__file__).resolve().parents[2] / "config" / name)
+
+
+def _require_supported(settings: Mapping[str, Any]) -> None:
     for name, value in _ONE_VALUE.items():
-        if config.get(name, value) != value:
-            raise UserError(f"{name}={config[name]} is unsupported. Leave it out, or set it to {value}.")
+        if settings.get(name, value) != value:
+            raise UserError(f"{name}={settings[name]} is unsupported. Leave it out, or set it to {value}.")
 
 
 def check_legacy_settings(config: Config, model: GPTConfig, data: Data | None, say: Callable[[str], None]) -> None:

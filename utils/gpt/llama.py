@@ -26,7 +26,7 @@ _MUST_BE_OFF = (
     "final_logit_softcapping",
 )
 _OUTER_NAMES = {"model.embed_tokens.weight": "embeddings.text.weight", "lm_head.weight": "heads.text.weight"}
-_MAX_DEFAULT_BLOCK_SIZE = 2048
+_UNSTATED_CONTEXT = 2048
 
 
 def our_name(name: str) -> str:
@@ -56,7 +56,7 @@ def import_config(stored: dict[str, Any], origin: str) -> GPTConfig:
     if bias != (bool(c.get("mlp_bias")) and family == "llama"):
         raise refuse("attention_bias", bias, "biases in both attention and the MLP (mlp_bias), or in neither")
 
-    max_positions = c.get("max_position_embeddings", _MAX_DEFAULT_BLOCK_SIZE)
+    max_positions = c.get("max_position_embeddings", _UNSTATED_CONTEXT)
     rope = {"rope_theta": c.get("rope_theta", 10_000.0), "original_max_position_embeddings": max_positions}
     rope |= c.get("rope_scaling") or c.get("rope_parameters") or {}
     rope_type = rope.get("rope_type", rope.get("type", "default"))
@@ -77,7 +77,7 @@ def import_config(stored: dict[str, Any], origin: str) -> GPTConfig:
 
     return GPTConfig(
         text_codebook_size=c["vocab_size"],
-        block_size=min(max_positions, _MAX_DEFAULT_BLOCK_SIZE),
+        block_size=max_positions,
         max_position_embeddings=max_positions,
         n_layer=n_layer,
         n_head=n_head,
@@ -119,7 +119,7 @@ def export_config(config: GPTConfig) -> dict[str, Any]:
         "model_type": family,
         "architectures": [f"{_CLASSES[family]}ForCausalLM"],
         "vocab_size": config.text_codebook_size,
-        "max_position_embeddings": max(config.max_position_embeddings or 0, config.block_size),
+        "max_position_embeddings": config.context,
         "num_hidden_layers": config.n_layer,
         "num_attention_heads": config.n_head,
         "num_key_value_heads": config.n_kv_head,

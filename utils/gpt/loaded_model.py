@@ -1,6 +1,7 @@
 """A stored model, loaded whole on one device, to score batches and to turn prompts into samples."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import funcy
@@ -18,6 +19,7 @@ from utils.nn.drafts import Request
 from utils.nn.generation import Sampler
 from utils.nn.linear import FrozenLinear
 from utils.nn.model_files import hash_weights
+from utils.nn.rounding import rounded
 from utils.nn.sampling import Sampling
 from utils.prepare.prompts import Prompt
 from utils.rewards.samples import Sample
@@ -63,16 +65,26 @@ class LoadedModel(Prompter):
         compile: bool = False,
         config: GPTConfig | None = None,
         speech_format: str | None = None,
+        decoder: str | None = None,
     ) -> None:
         """`processor` and `config` take the place of the model's own. A converted checkpoint has no processor."""
         stored = open_model(path).merged()
         with torch.device("meta"):
             new_parameters(GPT(stored.config), stored, strict=True, say=print)
-        super().__init__(
-            path, config or stored.config, (processor or stored.processor).flattened_as(speech_format), device
-        )
+        processor = (processor or stored.processor).flattened_as(speech_format)
+        processor = processor.with_decoder(decoder, len(stored.config.audio_streams))
+        super().__init__(path, config or stored.config, processor, device)
         self.device = device
-        self._sampler = sampler_of(self.config, stored.tensor, device, getattr(torch, dtype), compile)
+        self.n_positions = config.block_size if config else stored.config.context
+        precision = getattr(torch, dtype)
+
+        def weight_of(name: str) -> Tensor:
+            weight = stored.tensor(name)
+            return rounded(weight, precision) if weight.ndim == 2 else weight
+
+        self._sampler = sampler_of(
+            replace(self.config, block_size=self.n_positions), weight_of, device, precision, compile
+        )
 
     @torch.no_grad()
     def losses(self, batch: Batch) -> Tensor:

@@ -8,10 +8,12 @@ from typing import Any
 
 from configurator import Config
 
+import funcy
 import numpy as np
 import torch
 
-from utils.data.folder import is_data_folder
+from utils.data.folder import is_data_folder, open_data
+from utils.data.lengths import Needs
 from utils.errors import UserError
 from utils.files import fingerprint
 from utils.gpt.architecture import settle_architecture
@@ -27,15 +29,18 @@ from utils.nn.lora import Adapter
 from utils.nn.sampling import Sampling
 from utils.nn.scoring import sum_dtype
 from utils.prepare.prompt_splits import require_whole_prompts, split_prompts
-from utils.rewards.judges import Rewards, sources_of
+from utils.rewards.judges import Rewards, hears_voices, sources_of
 from utils.train.interfaces import Task, TaskData
 from utils.train.ranks import Ranks
+from utils.train.resuming import checks_rows
 from utils.train.run import Run
 
+_USUAL_TOKENS = 256
+_USUAL_SECONDS = 30
 # A resumed run compares what these lead to, or they don't change its updates.
 _NOT_COMPARED = frozenset(
     (
-        *("prompts", "data_dir", "val_prompts", "val_fraction", "sample_batch_size"),
+        *("prompts", "data_dir", "val_prompts", "val_fraction", "sample_batch_size", "decoder"),
         *("preload_checkpoint", "local_cache_dir", "lora_r", "lora_alpha", "lora_targets"),
     )
 )
@@ -52,15 +57,15 @@ class OnlineInputs:
     new_policy: Callable[..., Policy]
 
 
-def open_online_inputs(config: Config, ranks: Ranks, sampling: Sampling, has_reference: bool) -> OnlineInputs:
+def open_online_inputs(config: Config, ranks: Ranks, has_reference: bool) -> OnlineInputs:
     preloaded, stored = open_preloaded(config, ranks, needed_by="Online tuning")
     assert preloaded and stored
-    stored = replace(stored, processor=stored.processor.flattened_as(config.speech_format))
-    if stored.processor.flattened and "max_new_tokens" not in config.given:
-        raise UserError(
-            "max_new_tokens counts ids here, so its default would cut most clips. Set it: Orpheus has 82 a second."
-        )
-    architecture = replace(settle_architecture(config, config.given, None, None, stored.config, True), dropout=0.0)
+    processor = stored.processor.flattened_as(config.speech_format)
+    stored = replace(stored, processor=processor.with_decoder(config.decoder, len(stored.config.audio_streams)))
+    architecture = replace(settle_architecture(config, config.given, None, Needs(), stored.config, True), dropout=0.0)
+    if config.max_new_tokens == "auto":
+        config["max_new_tokens"] = _usual_limit(stored, Path(config.prompts or config.data_dir))
+    sampling = Sampling.of(config, {})  # the objective is of the model's own distribution
     sampling.check(architecture)
     if not architecture.audio_streams:
         config.refuse(["cut_prompts", "semantic_codebook_weight", "last_codebook_weight"], "this is a text model")
@@ -122,6 +127,7 @@ def rollout_maker(config: Config, inputs: OnlineInputs, run: Run) -> RolloutMake
         weights = list(weights * is_drawn / (weights * is_drawn).sum())
     return RolloutMaker(
         model=run.model,
+        unless_stopped=run.unless_stopped,
         adapter=inputs.adapter,
         prompter=inputs.prompter,
         sets=inputs.sets,
@@ -148,6 +154,16 @@ def reference_policy(inputs: OnlineInputs, run: Run) -> Callable[..., Any]:
     return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)(policy)
 
 
+def _usual_limit(stored: StoredModel, source: Path) -> int | None:
+    """An audio model's t_audio follows its data already. A text model's context may be far longer than any reply."""
+    speech, codec = stored.processor.flattened, stored.processor.codec
+    if stored.config.audio_streams:
+        return None
+    limit = round(_USUAL_SECONDS * codec.frame_rate) * len(speech.streams) if speech and codec else _USUAL_TOKENS
+    splits = open_data(source, "").splits.values() if is_data_folder(source) else ()
+    return max([limit, *(int(np.diff(split.spans).max(initial=0)) for split in splits)])
+
+
 def _prompt_sets(config: Config, ranks: Ranks, prompter: Prompter) -> dict[str, PromptSet]:
     source = config.prompts or config.data_dir
     if not Path(source).exists():
@@ -155,17 +171,22 @@ def _prompt_sets(config: Config, ranks: Ranks, prompter: Prompter) -> dict[str, 
     for path in map(Path, filter(None, [source, config.val_prompts])):
         if is_data_folder(path):
             require_whole_prompts(path, prompter.processor, prompter.path, ranks.say)
-    is_given = "val_fraction" in config.given
-    splits = split_prompts(source, config.val_prompts, config.val_fraction, is_given, config.chat, ranks.say)
+    is_given, is_checked = "val_fraction" in config.given, checks_rows(config)
+    splits = split_prompts(
+        source, config.val_prompts, config.val_fraction, is_given, config.chat, is_checked, ranks.say
+    )
+    reads_prompts = not prompter.config.audio_streams or prompter.config.t_text > 1
+    empty = (one for one in funcy.cat(splits.values()) if not (str(one.text).strip() or one.context))
+    if is_checked and reads_prompts and (first := next(empty, None)):
+        raise UserError(f"{first.origin}: the prompt is empty. Fill it in, or remove the row.")
     if not splits["val"]:
         config.refuse(["eval_reward"], "no prompts are held out")
     if config.debug_val_only:
         splits["train"] = splits["val"] or splits["train"]
-    hears_voices = any(spec.startswith("speaker") for spec in [*config.reward, *(config.eval_reward or [])])
     layout = replace(prompter.config, use_text_loss=False)
     sets = {}
     for split, prompts in splits.items():
-        if hears_voices:
+        if hears_voices([*config.reward, *(config.eval_reward or [])]):
             prompts = with_recordings(prompts, Path(config.val_prompts or source if split == "val" else source))
         requests = prompter.requests(prompts, ranks.say, config.cut_prompts)
         sets[split] = PromptSet(split, prompts, requests, layout, config.num_samples, config.max_new_tokens)

@@ -11,6 +11,7 @@ import torch
 
 from model import GPTConfig
 from utils.audio.codec import Codec
+from utils.audio.own_codes import attach_codes
 from utils.audio.recordings import write_wav
 from utils.data.chat import Conversation, encode_chat_prompt
 from utils.data.contexts import ARTIST, NAMES, room_for
@@ -19,7 +20,10 @@ from utils.data.sentences import in_parts
 from utils.errors import UserError
 from utils.files import fingerprint
 from utils.nn.drafts import Request
-from utils.prepare.prompts import Prompt
+from utils.nn.sampling import published_sampling
+from utils.prepare.dialogues import takes_template
+from utils.prepare.fields import MAX_TEXT
+from utils.prepare.prompts import Prompt, as_chat
 from utils.rewards.samples import Sample, voice_of
 
 Job = tuple[int, int]  # a prompt's number, and a sample's
@@ -36,9 +40,19 @@ class Prompter:
         self.path, self.config, self.processor = path, config, processor
         self.tokenizer = processor.tokenizer
         self.ends = processor.ends
+        self.n_positions = config.block_size  # that a text's prompt and sample may take
         self.codec = processor.player(len(config.audio_streams))
         if processor.codec:
             processor.codec.move_to(device)
+
+    @property
+    def published_sampling(self) -> dict[str, Any]:
+        """A model of our own may have an imported one's tokenizer, and none of its habits."""
+        speech, config = self.processor.speech_format, self.config
+        is_imported = config.max_position_embeddings and (config.turn_ids or not config.audio_streams)
+        return (published_sampling(self.tokenizer.generation) if is_imported else {}) | (
+            speech.sampling if speech else {}
+        )
 
     def fingerprint(self, requests: Sequence[Request]) -> str:
         return fingerprint(
@@ -56,6 +70,11 @@ class Prompter:
 
     def request(self, prompt: Prompt, may_cut: bool = False, by_sentence: bool | None = False) -> Request:
         """Check and encode a prompt. Each of its samples then needs a seed."""
+        if len(str(prompt.text)) > 2 * MAX_TEXT:  # each turn has its own limit, and tokenizing takes much memory
+            raise UserError(f"{prompt.origin}: its turns have over {2 * MAX_TEXT:,} characters. Shorten it.")
+        is_plain_text = isinstance(prompt.text, str) and not (self.config.audio_streams or self.processor.flattened)
+        if is_plain_text and takes_template(self.tokenizer, str(prompt.text), prompt.chat):
+            prompt = as_chat(prompt)
         if by_sentence is None:
             by_sentence = not may_cut and self._is_read_by_sentence(prompt)
         try:
@@ -66,7 +85,7 @@ class Prompter:
         return first._replace(later_prompts=tuple(one.prompt for one in later))
 
     def _parts(self, prompt: Prompt) -> list[str | Conversation]:
-        room = self.config.block_size if self.processor.flattened else self.config.t_text
+        room = self.n_positions if self.processor.flattened else self.config.t_text
         if not (room and isinstance(prompt.text, str)):
             raise UserError("by_sentence is for plain text, and a model that makes sound of it. Leave it out.")
         if prompt.context and not prompt.context.is_only_a_voice:
@@ -91,14 +110,14 @@ class Prompter:
             ids = self.encode_prompt(prompt.text)
             if self._is_too_long(prompt) and not may_cut:
                 raise UserError(
-                    f"it has {len(ids)} tokens, and the model reads t_text={self.config.t_text}, so its end would go "
-                    "unsaid. Shorten or split it, or add --cut_prompts=True."
+                    f"it has {len(ids)} tokens, and the model was trained on at most t_text={self.config.t_text}. "
+                    "Shorten or split it, or add --cut_prompts=True."
                 )
             if self.config.is_aligned and not ids:
                 raise UserError("it has nothing to say. Give it some words.")
             ids = ids[: self.config.t_text] if self.config.audio_streams else ids
-            if len(ids) > self.config.block_size:
-                raise UserError(f"it has {len(ids)} tokens, and the model reads {self.config.block_size}. Shorten it.")
+            if len(ids) > self.n_positions:
+                raise UserError(f"it has {len(ids)} tokens, and the model reads {self.n_positions}. Shorten it.")
             if max(ids, default=0) >= self.config.text_codebook_size:
                 raise UserError(f"the model has no id {max(ids)}. Check that the tokenizer in {self.path} is its own.")
             sizes = list(self.config.audio_streams.values())
@@ -120,7 +139,7 @@ class Prompter:
         given = prompt.context.encode(self.processor.codec, sizes) if prompt.context else None
         codes = given.context if given else None
         ids = self.processor.recordings_prompt(prompt.text.strip(), prompt.fields, prompt.context, codes)
-        room = self.config.t_text or self.config.block_size
+        room = self.config.t_text or self.n_positions
         if len(ids) > room or (given and len(given.context) >= self.config.max_frames):
             raise UserError(f"it takes {len(ids)} positions, and the model reads {room}. Shorten it, or its context.")
         return Request(ids, self.processor.recordings_prompt("", {}), [], given)
@@ -140,8 +159,11 @@ class Prompter:
         kinds = {prompt.context.kind for prompt in prompts if prompt.context}
         for name in (NAMES[kind] for kind in kinds if kind and NAMES[kind] not in self.config.trained_contexts):
             say(f"warning: {self.path} wasn't pretrained with {name}, so it may not know what to do with that context")
-        if self.config.audio_streams and not self.config.t_text and any(prompt.text for prompt in prompts):
-            say(f"warning: {self.path} was trained with no prompts (suppress_text, or t_text=0), and reads none")
+        if self.config.audio_streams and not (self.config.t_text or may_cut) and any(one.text for one in prompts):
+            raise UserError(
+                f"{self.path} was trained with no prompts (suppress_text, or t_text=0), and reads none. Leave the "
+                "prompt out, or add --cut_prompts=True."
+            )
         if n_cut := sum(request.given.is_cut for request in requests if request.given):
             say(f"note: of {n_cut:,} contexts the model reads only as much as its training rows had room for")
         return requests
@@ -184,6 +206,10 @@ class Prompter:
                 name = f"{sample['id']}.{'wav' if self.codec else 'npy'}"
                 if self.codec:
                     write_wav(folder / name, decoded["audio"], self.codec.sample_rate)
+                    if "sentence_frames" not in sample and sample["codes"]:  # else it is no row that the model wrote
+                        attach_codes(
+                            folder / name, sample["codes"], sample.get("is_cut", False), self.codec.fingerprint
+                        )
                 else:
                     np.save(folder / name, np.array(sample["codes"]))
                 written.append(sample | {"file_name": name})

@@ -33,8 +33,8 @@ _N_JUDGED_PROMPTS = 32  # with a reward
 _N_EACH = 4  # more are sampled than shown, to measure length and variety
 _N_SHOWN = 4
 _BATCH_SIZE = 32
-_MAX_TOKENS = 96
-_MAX_FRAMES = 250
+_MOST_TOKENS = 128  # on a CPU; a GPU makes four times as many
+_MOST_SECONDS = 30
 _BEFORE = "Before tuning"
 _AFTER = "After tuning"
 
@@ -164,13 +164,19 @@ def _sample(path: Path, data: Data, n_prompts: int, device: torch.device) -> lis
                 continue
         n_each = _N_EACH if len(prompts) > 1 else n_prompts  # a lone prompt's samples stand in for other prompts
         jobs = [(i, k) for i in range(min(n_prompts, len(prompts))) for k in range(n_each)]
-        limit = _MAX_FRAMES if model.config.audio_streams else _MAX_TOKENS
-        if speech := model.processor.flattened:
-            limit = _MAX_FRAMES * len(speech.streams)
-        sampling = Sampling(max_new_tokens=limit * (4 if device.type == "cuda" else 1))
+        limit = _limit(model, data) * (4 if device.type == "cuda" else 1)
+        sampling = Sampling.of({"max_new_tokens": limit}, model.published_sampling)
         return [model.sample(prompts, requests, jobs, sampling, seed=0, batch_size=_BATCH_SIZE)]
 
     return funcy.lcat(_here_or_on_cpu(sample_on, device))
+
+
+def _limit(model: LoadedModel, data: Data) -> int:
+    """An audio model's own t_audio follows its data, and often ends a sample sooner."""
+    if not data.holds_recordings:
+        return _MOST_TOKENS
+    speech = model.processor.flattened
+    return round(_MOST_SECONDS * (data.frame_rate or 25)) * (len(speech.streams) if speech else 1)
 
 
 def _here_or_on_cpu(work: Callable[[torch.device], list[list[Sample]]], device: torch.device) -> list[list[Sample]]:

@@ -1,6 +1,6 @@
 """Groups of samples from the live model, scored, as batches to train on."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -96,6 +96,7 @@ class Rollouts(Batch):
 @dataclass(frozen=True, kw_only=True)
 class RolloutMaker:
     model: ParallelModel
+    unless_stopped: Callable[[Callable[[], None]], None]  # the run's
     adapter: Adapter | None
     prompter: Prompter
     sets: dict[str, PromptSet]
@@ -133,7 +134,7 @@ class RolloutMaker:
             if is_scored:
                 self._score(samples, eval_rewards)
 
-        self.model.ranks.each(draw_and_score)  # so that all ranks hear of a fault
+        self.unless_stopped(draw_and_score)
         rollouts, start = [], 0
         for batch in batches:
             own = slice(start, start + size * len(batch.prompt_numbers))

@@ -4,12 +4,14 @@ from typing import Literal
 
 from configurator import Count, NonNegative, Positive, Verbatim
 
-# an audio model's prompts
+# an audio model's prompts and sound
 cut_prompts: bool = False  # cut one that is longer than the model's t_text, in place of refusing it
 by_sentence: bool | None = None  # read each sentence alone, and join them; None: see docs/sampling.md
+decoder: str | None = None  # file.py:function, which plays the codes of a model that has no codec
+
 # published speech models
 speech_format: str | None = None  # orpheus, or a file like config/orpheus.json, for a checkpoint that has none stored
-speaker: str | None = None  # CSM's number or Orpheus's name, for every prompt; or a field of that name
+speaker: Verbatim | None = None  # CSM's number or Orpheus's name, for every prompt; or a field of that name
 reference_text: Verbatim | None = None  # for CSM, what reference_audio says; or a field of that name
 # context: each a recording or .npy codes, for every prompt; or a field of that name in the file of prompts
 continue_from: str | None = None  # every sample starts with this

@@ -6,3 +6,6 @@ local_data_shard_dir: str | None = None  # copy each node's share of the data to
 allow_data_shard_reuse: bool = False  # keep a staged copy of the same data
 local_cache_dir: str | None = None  # copy the preloaded model to this folder, once on each node
 dummy_data: bool = False  # train on random rows of full length, to time the loop without the disk
+
+# the report's clips
+decoder: str | None = None  # file.py:function, which plays the codes of a model that has no codec

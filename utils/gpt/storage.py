@@ -24,12 +24,15 @@ from utils.data.tokenizer_files import load_tokenizer
 from utils.errors import UserError
 from utils.files import check_format, checked, read_json, write_json
 from utils.gpt import csm, llama
+from utils.gpt.legacy_settings import architecture_of
 from utils.nn.families import require_family
 from utils.nn.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, FOR_CSM, Adapter, is_adapter_weight, stored_name
 from utils.nn.model_files import WEIGHTS, StoredTensor, base_of, find_model, list_tensors, save_tensors, weight_files
 
 FORMAT = 1
 _PEFT_PREFIX = "base_model.model."  # before a parameter's name in transformers
+_WRAPPERS = re.compile(r"^(_orig_mod\.|module\.)+")  # that torch.compile and DDP put before a name
+_TOKENIZERS = ("tokenizer_60k.json", "tokenizer.json")  # beside a .pt file that holds none
 _OUR_NAMES = re.compile(
     r"(embeddings|heads)\.\w+\.weight|(depth\.)?((norm|in_proj)\.weight|layers\.\d+\.(self_attn|mlp|\w+_layernorm)\..+)"
 )
@@ -137,14 +140,16 @@ def _open_folder(folder: Path) -> StoredModel:
             raise UserError(f"{folder / 'codec.json'} is missing. Copy it from the model's data folder.")
     if not (folder / ADAPTER_CONFIG).exists() and not (folder / ADAPTER_WEIGHTS).exists():
         return model
-    our_name = csm.our_name if model.config.turn_ids else llama.our_name
+    family = csm if model.config.turn_ids else llama
     listed = list_tensors(folder / ADAPTER_WEIGHTS)
-    adapter = {our_name(name.removeprefix(_PEFT_PREFIX)): entry for name, entry in listed.items()}
+    adapter = {family.our_name(name.removeprefix(_PEFT_PREFIX)): entry for name, entry in listed.items()}
     of_codec = [name for name in adapter if name.startswith("codec_model.")]
     if not any(adapter[name].read().any() for name in of_codec if ".lora_B" in name):  # no gradient gets there
         adapter = funcy.omit(adapter, of_codec)
     base_model = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
-    base, lora = model.merged().entries, Adapter.read(folder)
+    base = model.merged().entries
+    matrices = (family.their_name(name) for name, entry in base.items() if len(entry.shape) == 2)
+    lora = Adapter.read(folder, (name.removesuffix(".weight") for name in matrices))
     if {name: entry.shape for name, entry in adapter.items()} != lora.shapes({n: e.shape for n, e in base.items()}):
         raise UserError(
             f"{folder / ADAPTER_WEIGHTS} doesn't fit its base model and {ADAPTER_CONFIG}. Check "
@@ -192,15 +197,20 @@ def _open_pt(path: Path) -> StoredModel:
         keys = ", ".join(map(str, list(stored)[:6])) if isinstance(stored, dict) else "none"
         raise UserError(f"{path} needs the keys model and model_args, and has {keys}; {remedy}.")
     check_format(path, stored.get("format", 1), FORMAT)
-    unknown = [name for name in stored["model"] if not _OUR_NAMES.fullmatch(name)]
+    weights = {_WRAPPERS.sub("", name): tensor for name, tensor in stored["model"].items()}
+    unknown = [name for name in weights if not _OUR_NAMES.fullmatch(name)]
     listed = f", with unknown parameters: {', '.join(unknown[:6])} ({len(unknown)} in all)" if unknown else ""
     foreign = f"It is from another code base{listed}; {remedy}."
-    config = checked(GPTConfig, stored["model_args"], path, foreign)
+    config = checked(GPTConfig, architecture_of(stored["model_args"], weights), path, foreign)
     if unknown:
         raise UserError(f"{path} can't be loaded. {foreign}")
     with tempfile.TemporaryDirectory() as scratch:
         for name, content in stored.get("files", {}).items():
             (Path(scratch) / Path(name).name).write_bytes(content)
         processor = Processor.load(Path(scratch), as_stored=True)
-    entries = {name: StoredTensor(tuple(tensor.shape), tensor.detach) for name, tensor in stored["model"].items()}
+    if "files" not in stored and (file := next(filter(Path.exists, map(path.with_name, _TOKENIZERS)), None)):
+        processor = Processor(load_tokenizer(file, as_stored=True))
+    for name in {"embeddings.text.weight", "heads.text.weight"} & weights.keys():
+        weights[name] = weights[name][: config.table_size("text")]  # theirs may have rows for a pad token
+    entries = {name: StoredTensor(tuple(tensor.shape), tensor.detach) for name, tensor in weights.items()}
     return StoredModel(path, config, processor, entries)

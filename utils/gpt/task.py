@@ -1,5 +1,6 @@
 """What both GPT trainers start from: data, perhaps a model to preload, and an architecture that fits the two."""
 
+from collections import Counter
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -11,10 +12,12 @@ import numpy as np
 import torch
 
 from model import GPTConfig
-from utils.data.contexts import NAMES
+from utils.data.contexts import NAMES, context_share
 from utils.data.dummy import dummy_data
 from utils.data.examples import Examples, Rows
 from utils.data.folder import Data, hash_shards, is_data_folder, open_data
+from utils.data.lengths import Needs
+from utils.data.misfits import tell_of_left_out, without_misfits
 from utils.data.processor import Processor
 from utils.data.row_layout import RowLayout
 from utils.data.selection import describe_filter, examples_of, parse_weights, read_filter, select
@@ -33,8 +36,10 @@ from utils.nn.preloading import own_copy
 from utils.nn.scoring import sum_dtype
 from utils.train.interfaces import Benchmark, Preloaded, Task, TaskData
 from utils.train.ranks import Ranks
+from utils.train.resuming import checks_rows
 
 _DUMMY_STEPS_PER_EPOCH = 4
+_FINE_TUNING_LR = 2e-5  # of an imported model's own weights; new ones, such as an adapter's, take ten times that
 _NEED_REAL_DATA = (
     *("weights_multiplier", "filtered_indices_path", "local_data_shard_dir", "allow_artist", "allow_cover"),
     *("sentence_windows", "prefix_crop_probability", "eval_tasks"),
@@ -43,7 +48,7 @@ _NEED_REAL_DATA = (
 _NOT_COMPARED = frozenset(
     (
         *("data_dir", "preload_checkpoint", "filtered_indices_path", "lora_r", "lora_alpha", "lora_targets"),
-        *("cache_dir", "model_cache_loss_name", "eval_loss_batch_size", "eval_tasks", "reward"),
+        *("cache_dir", "model_cache_loss_name", "eval_loss_batch_size", "eval_tasks", "reward", "decoder"),
         *("local_data_shard_dir", "allow_data_shard_reuse", "local_cache_dir", "depth_n_layer", "depth_n_head"),
         *(name for name in LEGACY_SETTINGS if name not in PRETRAINING_ONLY),
     )
@@ -73,9 +78,12 @@ def open_inputs(config: Config, ranks: Ranks, paired: bool) -> Inputs:
     # DPO scores the continuation alone: a prompt's loss is the same on both sides.
     layout = replace(architecture, use_text_loss=False) if paired else architecture
     if data is None or config.dummy_data:
-        data, config = _random_rows(config, ranks, data, layout, paired)
+        data = _random_rows(config, ranks, data, layout, paired)
+    data = replace(data, processor=data.processor.with_decoder(config.decoder, len(layout.audio_streams)))
     adapter = adapter_to_train(config, stored)
     model, start = starting_model(config, ranks, architecture, stored, adapter, data.processor, is_tuned=paired)
+    if stored and stored.config.max_position_embeddings and not paired:
+        config.fill({"learning_rate": _FINE_TUNING_LR * (10 if adapter or "seed" in start else 1)})
     task_data, data_identity = _task_data(config, ranks, data, layout, paired)
     weights = preloaded.record["weights"] if preloaded else None
     task = Task(
@@ -129,9 +137,14 @@ def _open_data(config: Config, ranks: Ranks, paired: bool, has_model: bool) -> D
 def _architecture(
     config: Config, ranks: Ranks, data: Data | None, stored: StoredModel | None, paired: bool
 ) -> GPTConfig:
-    streams, frame_rate = (data.streams, data.frame_rate) if data else (None, None)
     earlier = stored.config if stored else None
-    architecture = settle_architecture(config, config.given, streams, frame_rate, earlier, config.preload_strict)
+    needs = Needs.of(data, context_share(kind for kind, name in NAMES.items() if config.get(name))) if data else Needs()
+    if paired and earlier:  # tuning can't teach a model to read longer prompts
+        needs = needs._replace(prompt=min(needs.prompt, earlier.t_text))
+    fills_block = not data or data.kind == "corpus" or bool(config.dummy_data or config.get("pack"))
+    architecture = settle_architecture(
+        config, config.given, data.streams if data else None, needs, earlier, config.preload_strict, fills_block
+    )
     check_legacy_settings(config, architecture, data, ranks.say)
     if data and stored and config.preload_strict:
         data.processor.require_same(stored.processor, data.path, stored.path)
@@ -150,15 +163,14 @@ def _architecture(
     return replace(architecture, trained_contexts=",".join(contexts), stage=earlier.stage + 1 if earlier else 0)
 
 
-def _random_rows(
-    config: Config, ranks: Ranks, data: Data | None, layout: RowLayout, paired: bool
-) -> tuple[Data, Config]:
-    """With the settings that need real rows turned off."""
+def _random_rows(config: Config, ranks: Ranks, data: Data | None, layout: RowLayout, paired: bool) -> Data:
+    """This turns off the settings that need real rows."""
     n_rows = _DUMMY_STEPS_PER_EPOCH * config.batch_size * config.gradient_accumulation_steps * ranks.size
     rows = dummy_data(layout, n_rows, paired, Path(config.out_dir))
     if unused := [name for name in _NEED_REAL_DATA if config.get(name)]:
         ranks.say(f"note: on random rows these have no effect: {', '.join(unused)}")
-    return replace(rows, processor=data.processor) if data else rows, Config(config | dict.fromkeys(unused, False))
+    config.update({name: config.defaults[name] for name in unused})
+    return replace(rows, processor=data.processor) if data else rows
 
 
 def _task_data(
@@ -168,7 +180,9 @@ def _task_data(
     # A later stage of pretraining doesn't meet the rows in the order, or with the draws, of an earlier one.
     seed = config.seed + (0 if paired else layout.stage << 32)
     is_kept = _filter(config, ranks, data)
+    rule = _rule_for_long_rows(config, data)
     identity = {
+        "long_rows": rule,
         "data": data.fingerprint,
         "filter": None if is_kept is None else fingerprint(is_kept.tobytes().hex()),
         "data_seed": seed,
@@ -177,10 +191,12 @@ def _task_data(
     if config.local_data_shard_dir and not config.dry_run:
         share = (Path(config.local_data_shard_dir), ranks.node, ranks.n_nodes, config.allow_data_shard_reuse)
         local = open_data(*ranks.on_each_node(partial(stage_share, data, *share)))
-    every = examples_of(local, "val" if config.debug_val_only else "train", layout, paired).scorable()
-    val = examples_of(local, "val", layout, paired).scorable()
+    fitting = {split: _fitting(config, ranks, data, split, layout, paired, rule) for split in data.splits}
+    if local is not data:
+        fitting = {split: _share_of(local, whole, layout, paired) for split, whole in fitting.items()}
+    every, val = fitting["val" if config.debug_val_only else "train"], fitting["val"]
     if not paired:  # pairs stay as the reference scored them
-        transforms = _transforms(config, ranks, data, seed, is_kept)
+        transforms = _transforms(config, ranks, data, seed, is_kept, rule == "force")
         every, val = transforms.apply(every, training=True), transforms.apply(val, training=False)
         identity |= transforms.identity
     train = select(every, is_kept, parse_weights(config.weights_multiplier, list(data.datasets)), seed)
@@ -188,7 +204,8 @@ def _task_data(
         raise UserError(
             f"No {every.split.name} rows of {data.path} are left to train on. Check weights_multiplier and t_audio."
         )
-    _say_what_is_cut(ranks, data, layout, paired, every.share_cut())
+    if share_cut := every.share_cut():
+        ranks.say(f"{share_cut:.1%} of training rows are cut to fit block_size={layout.block_size}")
     val_sets: dict[str, Examples] = {"val": val}
     if len(data.datasets) > 1:
         val_sets |= {f"val/{name}": val.only(val.split.index["dataset"] == i) for i, name in enumerate(data.datasets)}
@@ -204,7 +221,9 @@ def _task_data(
     return task_data, identity
 
 
-def _transforms(config: Config, ranks: Ranks, data: Data, seed: int, is_kept: np.ndarray | None) -> Transforms:
+def _transforms(
+    config: Config, ranks: Ranks, data: Data, seed: int, is_kept: np.ndarray | None, takes_any_window: bool
+) -> Transforms:
     for_recordings = [name for name in (*SHARES_IF_TRUE, "suppress_text", "text_dropout") if config[name]]
     if for_recordings and not data.streams["semantic_n_codebooks"]:
         raise UserError(
@@ -230,6 +249,7 @@ def _transforms(config: Config, ranks: Ranks, data: Data, seed: int, is_kept: np
         sentence_windows=config.sentence_windows,
         crop_probability=config.prefix_crop_probability,
         crop_min_tokens=config.prefix_crop_min_tokens,
+        takes_any_window=takes_any_window,
     )
 
 
@@ -243,20 +263,44 @@ def _filter(config: Config, ranks: Ranks, data: Data) -> np.ndarray | None:
     return is_kept
 
 
-def _say_what_is_cut(ranks: Ranks, data: Data, layout: RowLayout, paired: bool, share_cut: float) -> None:
-    if share_cut:
-        ranks.say(f"{share_cut:.1%} of training rows are cut to fit block_size={layout.block_size}")
-    for name, split in data.splits.items():
-        examples = examples_of(data, name, layout, paired)
-        if n_dropped := len(examples) - len(examples.scorable()):
-            unit = "pairs" if paired else "rows"
-            ranks.say(f"dropped {n_dropped:,} {name} {unit} whose context fills t_audio={layout.t_audio}")
-        lengths = split.index["prompt_length"]
-        if layout.t_text and (n_long := np.count_nonzero(lengths > layout.t_text)):
-            ranks.say(
-                f"warning: {n_long:,} of {len(split):,} {name} rows have a prompt longer than t_text={layout.t_text}. "
-                f"Its end is cut, so the words don't match the sound. --t_text={lengths.max()} keeps them all."
-            )
+def _rule_for_long_rows(config: Config, data: Data) -> str:
+    if config.long_rows != "auto":
+        return config.long_rows
+    if all(config[name] is None for name in ("block_size", "t_audio")):
+        return "leave_out"
+    return "force" if data.fixed_width else "cut"  # such shards are made wider than a row, to draw windows from
+
+
+def _fitting(
+    config: Config, ranks: Ranks, data: Data, split: str, layout: RowLayout, paired: bool, rule: str
+) -> Rows | Windows:
+    every = examples_of(data, split, layout, paired)
+    kept = every.scorable()
+    causes = Counter({f"have a context that fills t_audio={layout.t_audio}": len(every) - len(kept)})
+    is_checked = checks_rows(config)
+    if is_checked:
+        kept, more_causes = without_misfits(kept, data, rule)
+        causes += more_causes
+    needs, what = Needs.of(data), f"{split} {'pairs' if paired else 'rows'}"
+    remedy = f"Set --block_size={needs.length} to keep them whole, or --long_rows=cut to keep what fits."
+    if layout.audio_streams:
+        remedy = (
+            f"Set --t_text={needs.prompt} --t_audio={needs.length + max(layout.delays)} --block_size=None to keep them "
+            "whole. If the prompts are tags or captions that hold for any window, add --long_rows=force."
+        )
+    if split == "train" and is_checked:
+        tell_of_left_out(causes, len(every), what, remedy, ranks.say)
+    elif causes.total():
+        ranks.say(f"left out {causes.total():,} of {len(every):,} {what} that don't fit")
+    return kept
+
+
+def _share_of(local: Data, whole: Rows | Windows, layout: RowLayout, paired: bool) -> Rows | Windows:
+    """Those of `whole` that are on this node."""
+    share = examples_of(local, whole.split.name, layout, paired)
+    if isinstance(whole, Windows) or whole.members is None:
+        return share
+    return share.only(np.isin(share.split.index["number"] // whole.stride, whole.members))
 
 
 def _benchmarks(files: list[str], layout: RowLayout, processor: Processor, batch_size: int) -> dict[str, Benchmark]:

@@ -33,11 +33,13 @@ class Transforms:
         sentence_windows: bool,
         crop_probability: float,
         crop_min_tokens: int,
+        takes_any_window: bool,
     ) -> None:
         """`shares` has the keys of SHARES_IF_TRUE. A row that `is_kept` leaves out is no artist's excerpt either."""
         self._seed, tokenizer = seed, data.processor.tokenizer
         self._shares = {name: float(p if shares[name] is True else shares[name]) for name, p in SHARES_IF_TRUE.items()}
         self._chances = Chances(*self._shares.values(), text_dropout, 1 - depth_share)  # type: ignore[call-arg]
+        self._windows: dict[str, Any] = {"frame_rate": data.frame_rate, "takes_any_window": takes_any_window}
         self._crop = {"crop_probability": crop_probability, "crop_min_tokens": crop_min_tokens}
         self._ends_a_line = np.array(tokenizer.ends_a_line()) if sentence_windows and tokenizer else None
         self._artists = ranks.on_main(lambda: _artists(data, is_kept)) if shares["allow_artist"] else {}
@@ -64,7 +66,9 @@ class Transforms:
         chances = self._chances if training else self._chances._replace(no_semantic=0, no_prompt=0, no_depth=0)
         links = (self._artists.get(split.name), self._originals.get(split.name))
         keeps_start = bool(layout.is_aligned or layout.turn_ids) or not training
-        conditioning = Conditioning(split, layout, seed, examples.bos_id is not None, chances, *links, keeps_start)
+        conditioning = Conditioning(
+            split, layout, seed, examples.bos_id is not None, chances, *links, keeps_start, **self._windows
+        )
         return replace(examples, conditioning=conditioning)
 
 

@@ -9,7 +9,8 @@ from typing import Any
 import funcy
 
 from utils.audio.recordings import Clip, read_at_own_rate, write_wav
-from utils.data.folder import Data
+from utils.data.folder import TEST_FOLDER, is_data_folder, open_data
+from utils.errors import UserError
 from utils.files import read_whole_lines, write_jsonl
 from utils.prepare.records import Record
 
@@ -17,20 +18,36 @@ _REFERENCE_SECONDS = 3.0
 
 
 def speaker_of(record: Record) -> str:
-    return str(record.meta.get("artist") or record.meta.get("speaker") or "").strip()
+    return _speaker_in(record.meta)
+
+
+def _speaker_in(meta: dict[str, Any]) -> str:
+    return str(meta.get("artist") or meta.get("speaker") or "").strip()
 
 
 def has_several_voices(records: Iterable[Record]) -> bool:
     return len(set(map(speaker_of, records))) > 1
 
 
-def prepared_splits(records: list[Record], data: Data) -> dict[str, list[Record]]:
-    """Where preparation has put them. It may have skipped some."""
-    splits = {}
-    for split, notes in data.notes.items():
-        rows = {(meta["file_name"], meta["text"]) for meta in map(json.loads, read_whole_lines(notes["metas"]))}
-        splits[split] = [record for record in records if (_clip(record).name, record.prompt) in rows]
-    return splits
+def prepared_splits(records: list[Record], data_dir: Path) -> dict[str, list[Record]]:
+    """Those to tune on, and to judge by: the test rows, or else validation's. Preparation may have skipped some."""
+
+    def prepared_in(folder: Path, split: str) -> list[Record]:
+        if not is_data_folder(folder):
+            return []
+        metas = map(json.loads, read_whole_lines(open_data(folder, "").notes[split]["metas"]))
+        rows = {(meta["file_name"], meta["text"], _speaker_in(meta)) for meta in metas}
+        stated = (record for record in records if split == "val" or record.split in (None, "train"))
+        return [record for record in stated if (_clip(record).name, record.prompt, speaker_of(record)) in rows]
+
+    val, test = prepared_in(data_dir, "val"), prepared_in(data_dir / TEST_FOLDER, "val")
+    judged = [record for record in test or val if record.split != "train"] or test or val
+    held_out = {record.prompt for record in val + test}
+    trained = prepared_in(data_dir, "train")
+    unheard = [record for record in trained if record.prompt not in held_out]
+    if not unheard:
+        raise UserError("Every sentence is also held out, so none is left to tune on. Split the input by sentence.")
+    return {"train": unheard, "val": judged}
 
 
 def write_tables(

@@ -18,7 +18,7 @@ from utils.errors import UserError
 from utils.nn.drafts import AudioDrafts, Request, TextDrafts
 from utils.nn.kv_cache import KVCache, Prefill
 from utils.nn.linear import FrozenLinear
-from utils.nn.sampling import Sampling, draw
+from utils.nn.sampling import Sampling, draw, penalised
 
 _FIRST_STEPS = 32  # that the cache has room for. It then doubles, since most samples end long before the limit
 
@@ -136,6 +136,8 @@ class _Slots:
         self._positions = np.zeros((n, self._n_sides), np.int64)
         self._tokens = np.zeros((n, self._n_sides, len(layout.input_streams)), np.int64)
         self._uniforms = np.zeros((n, drafts.n_steps, len(self._temperatures)), np.float32)
+        n_penalised = layout.text_codebook_size if sampling.repetition_penalty != 1 else 0
+        self._is_seen = torch.zeros(n, n_penalised, dtype=torch.bool, device=device)
         longest = max(len(start) for starts in self._starts for start in starts)
         self._most_columns = longest + drafts.n_steps
         n_columns = self._most_columns if sampler.is_static else min(self._most_columns, longest + _FIRST_STEPS)
@@ -158,6 +160,8 @@ class _Slots:
             self._cache.move(self._rows(last), self._rows(gaps), int(self._positions[last].max()))
             for values in (self._requests, self._is_going, self._steps, self._positions, self._tokens, self._uniforms):
                 values[gaps] = values[last]
+            if self._is_seen.numel():
+                self._is_seen[gaps] = self._is_seen[last]
             self._is_going[last] = False
         return n > 0
 
@@ -196,7 +200,13 @@ class _Slots:
             own = slice(first, first + logits.shape[1])
             return draw(logits, uniforms[:, own], self._temperatures[own], sampling.top_k, sampling.top_p)
 
-        picks = draw_from(self._sampler.logits(hidden, sampling.guidance_scale, is_first), 0)
+        logits = self._sampler.logits(hidden, sampling.guidance_scale, is_first)
+        if self._is_seen.numel():
+            is_seen = self._is_seen[: len(logits)]
+            picks = draw_from(penalised(logits, is_seen[:, None], sampling.repetition_penalty), 0)
+            is_seen.scatter_(1, picks.clamp(min=0), True)
+            return picks
+        picks = draw_from(logits, 0)
         if self._depth_cache:
             picks = self._sampler.rest_of_frame(hidden, picks, self._depth_cache, draw_from, sampling.guidance_scale)
         return picks
@@ -226,6 +236,9 @@ class _Slots:
         self._tokens[slots] = np.reshape([start[-1] for start in starts], (len(slots), self._n_sides, -1))
         for slot, seed in zip(slots, self._seeds[first : self._n_entered], strict=True):
             np.random.default_rng(seed).random(dtype=np.float32, out=self._uniforms[slot])
+        for slot, start in zip(slots, starts[:: self._n_sides], strict=True) if self._is_seen.numel() else ():
+            self._is_seen[slot] = False
+            self._is_seen[slot, start[start >= 0]] = True
 
     def _rows(self, slots: np.ndarray) -> np.ndarray:
         return (slots[:, None] * self._n_sides + range(self._n_sides)).ravel()

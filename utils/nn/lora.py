@@ -1,5 +1,7 @@
 """LoRA through peft, and adapters stored as peft stores them for the same model in transformers."""
 
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,21 +30,22 @@ class Adapter:
     targets: tuple[str, ...]
 
     @classmethod
-    def read(cls, folder: Path) -> "Adapter":
+    def read(cls, folder: Path, modules: Iterable[str]) -> "Adapter":
+        """`modules` are the base model's matrices, by their names in transformers."""
         path = folder / ADAPTER_CONFIG
         stored = read_json(path)
-        targets = stored.get("target_modules")
+        targets = {name.rpartition(".")[2] for name in modules if _is_target(name, stored.get("target_modules") or [])}
         plain = {
             "peft_type": stored.get("peft_type") == "LORA",
             "bias": stored.get("bias", "none") == "none",
             "init_lora_weights": stored.get("init_lora_weights", True) in (True, False, "gaussian"),
-            "target_modules": isinstance(targets, list) and set(targets) <= set(_PROJECTIONS),
+            "target_modules": targets and targets <= set(_PROJECTIONS),
         } | {name: not stored.get(name) or stored[name] == FOR_CSM.get(name) for name in _MUST_BE_OFF}
         if name := next((name for name, is_plain in plain.items() if not is_plain), None):
             raise UserError(
                 f"{path} has {name}={stored.get(name)!r}, which nanopref doesn't implement. Merge it in peft."
             )
-        return cls(stored["r"], float(stored["lora_alpha"]), tuple(sorted(stored["target_modules"])))
+        return cls(stored["r"], float(stored["lora_alpha"]), tuple(sorted(targets)))
 
     def settings(self, base_model: str | None) -> dict[str, Any]:
         """The content of an adapter_config.json."""
@@ -69,6 +72,15 @@ class Adapter:
 
     def merge(self, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
         return weight.float() + self.alpha / self.r * (b.float() @ a.float())
+
+
+def _is_target(module: str, stated: str | list[str]) -> bool:
+    """As peft reads target_modules: a regular expression, or a list of the ends of names."""
+    if stated == "all-linear":
+        return module.endswith(_PROJECTIONS)
+    if isinstance(stated, str):
+        return re.fullmatch(stated, module) is not None
+    return any(f".{module}".endswith(f".{end}") for end in stated)
 
 
 def settle_adapter(

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from utils.errors import UserError
 from utils.files import fingerprint, hash_file, read_json
-from utils.hub import SETTINGS_FILES, WEIGHT_FILES, download, is_hub_id
+from utils.hub import SETTINGS_FILES, download, download_weights, is_hub_id, named_weights
 from utils.nn.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from utils.train.folder import has_finished
 
@@ -31,12 +31,17 @@ def find_model(name: str, setting: str, with_weights: bool = True) -> Path:
     if path.is_file():
         return path.parent if path.name == WEIGHTS else path
     if not path.exists() and is_hub_id(name):
-        path = download(name, SETTINGS_FILES + WEIGHT_FILES * with_weights, setting)
-    signs = [WEIGHTS, _SHARD_INDEX, ADAPTER_WEIGHTS, *([] if with_weights else ["tokenizer.json"])]
+        path = download_weights(name, setting) if with_weights else download(name, SETTINGS_FILES, setting)
+    signs = [
+        named_weights(path) or WEIGHTS,
+        _SHARD_INDEX,
+        ADAPTER_WEIGHTS,
+        *([] if with_weights else ["tokenizer.json"]),
+    ]
     for folder in (path, path / "model"):
         if any((folder / sign).is_file() for sign in signs):
             if folder != path and (path / "checkpoints").exists() and not has_finished(path):
-                print(f"warning: the run in {path} hasn't finished; {folder} is from an earlier end of it", flush=True)
+                raise UserError(f"The run in {path} hasn't finished. Finish it, or use --{setting}={folder}.")
             return folder
     if any((path / "best" / name).is_file() for name in (WEIGHTS, ADAPTER_WEIGHTS)):
         raise UserError(f"The run in {path} hasn't finished. Finish it, or use --{setting}={path / 'best'}.")
@@ -72,12 +77,14 @@ def read_tensors(path: Path) -> Callable[[str, torch.Size | None], Tensor]:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    if (folder / WEIGHTS).exists():
-        return [folder / WEIGHTS]
-    if not (folder / _SHARD_INDEX).exists():
-        return []
-    if not (files := read_json(folder / _SHARD_INDEX).get("weight_map")):
-        raise UserError(f"{folder / _SHARD_INDEX} has no weight_map. Restore it from a copy.")
+    named = named_weights(folder)
+    file = next(
+        (folder / name for name in ([named] if named else [WEIGHTS, _SHARD_INDEX]) if (folder / name).exists()), None
+    )
+    if file is None or file.suffix != ".json":
+        return [file] if file else []
+    if not (files := read_json(file).get("weight_map")):
+        raise UserError(f"{file} has no weight_map. Restore it from a copy.")
     return [folder / name for name in sorted(set(files.values()))]
 
 

@@ -1,6 +1,8 @@
 """How ids are drawn from logits."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +20,18 @@ class Sampling:
     max_new_tokens: int | None = None  # or frames; None: as many as fit
     coarse_temperature: float | None = None  # None: temperature
 
+    repetition_penalty: float = 1.0
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any], published: Mapping[str, Any]) -> "Sampling":
+        """A setting that is None is the model's `published` one, if it has that."""
+        given = {field.name: settings[field.name] for field in fields(cls) if settings.get(field.name) is not None}
+        follows_temperature = {"coarse_temperature": None} if "temperature" in given else {}
+        return cls(**{**published, **follows_temperature, **given})
+
     def check(self, layout: RowLayout) -> None:
+        if self.repetition_penalty != 1 and layout.audio_streams:
+            raise UserError("repetition_penalty is for models that write one stream of ids. Leave it out.")
         if self.coarse_temperature is not None and not layout.coarse_n_codebooks:
             raise UserError("coarse_temperature has no effect on a model without coarse streams. Leave it out.")
         if self.guidance_scale != 1 and layout.turn_ids:
@@ -30,6 +43,20 @@ class Sampling:
         coarse = usual if self.coarse_temperature is None else self.coarse_temperature
         streams = layout.audio_streams or ["text"]
         return {stream: coarse if stream.startswith("coarse") else self.temperature for stream in streams}
+
+
+def published_sampling(generation: Mapping[str, Any]) -> dict[str, Any]:
+    """What a generation_config.json states. As in transformers, the settings of a draw count only with do_sample."""
+    names = {"repetition_penalty": "repetition_penalty"}
+    if generation.get("do_sample"):
+        names |= {"temperature": "temperature", "top_k": "top_k", "top_p": "top_p"}
+        names["coarse_temperature"] = "depth_decoder_temperature"
+    return {ours: generation[theirs] for ours, theirs in names.items() if generation.get(theirs) is not None}
+
+
+def penalised(logits: Tensor, is_seen: Tensor, penalty: float) -> Tensor:
+    """Keskar et al. 2019: the logit of an id that the row holds already moves down by that factor."""
+    return torch.where(is_seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
 
 
 def draw(logits: Tensor, uniforms: Tensor, temperatures: Tensor, top_k: int | None, top_p: float) -> Tensor:

@@ -3,7 +3,7 @@
 A side's ratio is log p - log ref, and h is the chosen side's ratio minus the rejected side's.
 """
 
-from typing import Literal, NamedTuple, assert_never
+from typing import Any, Literal, NamedTuple, assert_never
 
 import torch
 import torch.nn.functional as F
@@ -78,6 +78,13 @@ def preference_loss(
         case "orpo":
             return _orpo(chosen, rejected, beta)
     assert_never(loss_type)
+
+
+def usual_settings(loss_type: str, reduction: str | None) -> dict[str, Any]:
+    """The beta and the reduction that go with a loss. A margin of sums is far larger, and so takes a smaller beta."""
+    reduction = reduction or ("mean" if loss_type in ("ipo", *REFERENCE_FREE) else "sum")
+    beta = {"ipo": 5.0, "orpo": 0.1}.get(loss_type, 2.0 if reduction == "mean" else 0.1)
+    return {"dpo_beta": beta, "logp_reduction": reduction}
 
 
 def check_loss_settings(loss_type: LossType, reduction: str, label_smoothing: float, gamma: float | None) -> None:

@@ -12,13 +12,14 @@ from typing import Any, NoReturn
 import funcy
 import numpy as np
 
-from utils.data.folder import new_data_folder
+from utils.data.folder import Target, new_data_folder
 from utils.data.processor import Processor
 from utils.data.row_layout import Streams
 from utils.data.shards import INDEX, SUFFIXES, checksum, file_names, id_dtype, map_file
 from utils.data.tokenizer import Tokenizer, char_tokenizer
 from utils.errors import UserError
 from utils.files import read_json
+from utils.prepare.fields import with_tags
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,11 @@ def nanogpt_tokenizer(folder: Path) -> Tokenizer | None:
         raise UserError(f"{folder / 'meta.pkl'} gives no list of characters ({error!r}). Name a --tokenizer.") from None
 
 
-def adopt_nanogpt(folder: Path, out_dir: Path, tokenizer: Tokenizer, workers: int) -> list[str]:
+def adopt_nanogpt(folder: Path, target: Target, tokenizer: Tokenizer, workers: int) -> list[str]:
     manifest = _manifest("corpus", Streams(text_codebook_size=tokenizer.size)) | {
         "datasets": {folder.resolve().name: "default"}
     }
-    with new_data_folder(out_dir, manifest) as draft:
+    with new_data_folder(target, manifest) as draft:
         tokenizer.save(draft)
         for split in SUFFIXES:
             path = folder / f"{split}.bin"
@@ -75,7 +76,7 @@ def adopt_nanogpt(folder: Path, out_dir: Path, tokenizer: Tokenizer, workers: in
 
             index = np.zeros(min(1, len(ids)), INDEX)
             index["length"] = len(ids)
-            _pass_over_shard(draft, out_dir, split, manifest, path, check, workers)
+            _pass_over_shard(draft, target.path, split, manifest, path, check, workers)
             _write_index(draft, split, manifest, index, np.zeros(len(index), np.int64))
             (draft / file_names(split)["prompts"]).touch()
     return [f"{split}: {n} row" for split, n in manifest["rows"].items()]
@@ -83,7 +84,7 @@ def adopt_nanogpt(folder: Path, out_dir: Path, tokenizer: Tokenizer, workers: in
 
 def adopt_fixed_width(
     folder: Path,
-    out_dir: Path,
+    target: Target,
     layout: FixedWidth,
     streams: Streams,
     processor: Processor,
@@ -98,7 +99,8 @@ def adopt_fixed_width(
         "sources": {},  # the user's files that the index was made from
     }
     lines, sizes = [], (streams.semantic_codebook_size, streams.coarse_codebook_size)
-    with new_data_folder(out_dir, manifest) as draft:
+    out_dir = target.path
+    with new_data_folder(target, manifest) as draft:
         Processor(None if tokenizer_file else processor.tokenizer, processor.codec).save(draft)
         if tokenizer_file:
             manifest["tokenizer"] = _reference(tokenizer_file, out_dir)
@@ -182,7 +184,8 @@ def _metas(path: Path | None, layout: FixedWidth) -> Iterator[tuple[str, int, st
             except (ValueError, TypeError) as error:
                 raise UserError(f"{path}, line {number}: not a JSON object ({error}). Correct it.") from None
             field = layout.prompt_field or ("text" if "text" in meta else "prompt")
-            if field not in meta or not isinstance(meta[field], str | None):
+            tags = None if layout.prompt_field else meta.get("tags")
+            if not (field in meta or tags) or not isinstance(meta.get(field), str | None):
                 raise UserError(
                     f"{path}, line {number} has no text in '{field}'. Set prompt_field to one of {', '.join(meta)}."
                 )
@@ -191,7 +194,11 @@ def _metas(path: Path | None, layout: FixedWidth) -> Iterator[tuple[str, int, st
                 raise UserError(
                     f"{path}, line {number} has no count of frames in '{layout.loss_start_field}'. Use 0 for none."
                 )
-            yield meta[field] or "", loss_start, meta.get("dataset")
+            try:
+                prompt = with_tags(meta.get(field) or "", tags)
+            except UserError as error:
+                raise UserError(f"{path}, line {number}: {error}") from None
+            yield prompt, loss_start, meta.get("dataset")
 
 
 def _read_metas(

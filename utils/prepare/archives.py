@@ -22,7 +22,7 @@ from utils.prepare.tables import Fields, columnar_rows, field_name
 
 _NAMED_PARTS = ("prompt", "chosen", "rejected", "completion", "original")  # as in 0001.chosen.wav
 _OTHER_MEMBERS = "passed over {n} files of other kinds in tar files (the first: {first})"
-_UNUSED_TEXTS = "warning: {n} samples in tar files have no recording, and aren't read (the first: {first})"
+_UNUSED_TEXTS = "passed over {n} samples in tar files that have no recording (the first: {first})"
 
 
 class _TarMember(NamedTuple):

@@ -7,7 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from utils.audio.own_codes import own_codes
 from utils.audio.recordings import Clip
+from utils.data.contexts import checked_codes
 from utils.data.processor import Processor
 from utils.errors import UserError
 from utils.prepare.code_cache import Codes, Encoders
@@ -36,7 +38,7 @@ class AudioRows:
         for record, takes in parts:
             sides = list(itertools.islice(codes, len(takes)))
             try:
-                yield [self._row(record, take.clip, side) for take, side in zip(takes, sides, strict=True)]
+                yield [self._row(record, take, side) for take, side in zip(takes, sides, strict=True)]
             except UserError as error:
                 yield BadRow(record.origin, str(error))
 
@@ -49,19 +51,26 @@ class AudioRows:
             for take, meta in self.cutter.takes(clips[0], split, number):
                 yield replace(record, meta=record.meta | meta), [take._replace(context=record.context)]
 
-    def _row(self, record: Record, clip: Clip, codes: Codes) -> Encoded:
+    def _row(self, record: Record, take: Take, codes: Codes) -> Encoded:
         assert isinstance(record.prompt, str)
         if codes.problem:
             raise UserError(codes.problem)
+        codec, clip = self.processor.codec, take.clip
         meta = record.meta | {"text": record.prompt, "file_name": clip.name}
         context, frames = np.split(codes.frames, [codes.n_context])
         prompt = self.processor.recordings_prompt(record.prompt, meta, record.context, context)
+        own = own_codes(clip, codec.fingerprint) if codec and not take.change else None
+        is_cut = bool(own and own.is_cut)  # such a row scores no end
+        if own and own.frames.shape[1] < len(self.sizes):
+            raise UserError(f"{clip} is a sample of only {own.frames.shape[1]} streams. Make its pairs with rank.py.")
+        if own:
+            frames = checked_codes(own.frames, clip, codec, self.sizes)
+        elif codec:
+            frames = codec.align(frames, prompt)
         if speech := self.processor.flattened:
-            ids = np.array(prompt + speech.flatten(frames))
+            ids = np.array(prompt + speech.flatten(frames)[: -1 if is_cut else None])
             return Encoded(ids, meta, spans=np.array([[len(prompt), len(ids)]]))
-        if self.processor.codec:
-            frames = self.processor.codec.align(frames, prompt)
-        spans = np.array([[codes.n_context, len(codes.frames)]])
+        spans = np.array([[len(context), len(context) + max(1, len(frames) - is_cut)]])
         return Encoded(np.vstack([context, frames]), meta, prompt, spans, clip.path, record.cover_of)
 
 

@@ -25,7 +25,7 @@ KNOWN_FIELDS = (  # in `columns`, these are our side
 RECORDING_FIELDS = ("audio_filepath", "audio_file", "wav_filename", "transcription", "transcript")  # mark a header too
 # Users' files often mean other things by these, so in `columns` they are ours only opposite a name that isn't.
 _OPTIONAL_FIELDS = ("speaker", "offset", "duration", "tools", "chat_template_kwargs")
-_MAX_TEXT = 1_000_000  # characters in a prompt, a reply or a turn
+MAX_TEXT = 1_000_000  # characters in a prompt, a reply or a turn
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -59,7 +59,7 @@ def take(fields: Fields, name: str) -> Any:
     return fields.pop(name)
 
 
-def text_of(value: Any, name: str, limit: int | None = _MAX_TEXT) -> str:
+def text_of(value: Any, name: str, limit: int | None = MAX_TEXT) -> str:
     if type(value) is int:
         return str(value)
     if not isinstance(value, str):
@@ -71,6 +71,13 @@ def text_of(value: Any, name: str, limit: int | None = _MAX_TEXT) -> str:
     if _SURROGATE.search(value):
         raise UserError(f"'{name}' holds half of a \\u surrogate pair, or a byte that isn't UTF-8. Remove it.")
     return compose_accents(value)
+
+
+def with_tags(text: str, tags: Any) -> str:
+    """A recording's prompt: `[tag, tag]`, and its text on the next line. `tags` is a list, or one text."""
+    listed = [text_of(tag, "tags").strip() for tag in (tags if isinstance(tags, list) else [tags]) if tag is not None]
+    heading = f"[{', '.join(filter(None, listed))}]" if any(listed) else ""
+    return "\n".join(filter(None, [heading, text_of(text, "text")]))
 
 
 def number_of(value: Any, name: str) -> float:

@@ -11,7 +11,6 @@ import numpy as np
 from utils.audio.recordings import Clip
 from utils.data.chat import Conversation
 from utils.data.omissions import THOUGHT_END, THOUGHT_START
-from utils.data.shards import SUFFIXES
 from utils.data.template import THOUGHT
 from utils.data.tokenizer import fit_tokenizer
 from utils.errors import UserError
@@ -50,7 +49,7 @@ def texts_to_fit(survey: Survey, kind: str, encoding: str | None, chat_template:
                     yield from written(part, record.prompt if part is not record.prompt else [])
 
     if kind in ("char", "phonemes"):
-        return itertools.chain(*map(texts, SUFFIXES))
+        return itertools.chain(*map(texts, ("train", "val", "test")))
     rng = np.random.default_rng(0)
     share = _MAX_BPE_CHARACTERS / max(1, survey.n_characters)
     return (text for text in texts("train") if rng.random() < share)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from utils.errors import UserError
 from utils.extras import require
-from utils.prepare.splitting import split_named
+from utils.prepare.split_names import split_mentioned
 
 
 def fetch_data_set(spec: str) -> dict[Path, str]:
@@ -21,7 +21,7 @@ def fetch_data_set(spec: str) -> dict[Path, str]:
             "Check --input. A data set's configuration is named as owner/name:CONFIG."
         ) from None
     chosen = wanted.split("+") if wanted else list(splits)
-    trained_on = [split for split in chosen if split_named(split) in (None, "train")]
+    trained_on = [split for split in chosen if split_mentioned(split) in (None, "train")]
     if not set(chosen) <= set(splits) or (not wanted and len(trained_on) > 1):  # they may well hold the same rows
         raise UserError(f"{name} has the splits {', '.join(splits)}. Choose, as --input={name}:{config}:SPLIT+SPLIT.")
     return {Path(file["filename"]): split for split in chosen for file in splits[split].cache_files}

@@ -17,7 +17,7 @@ from utils.hub import is_hub_id
 from utils.prepare.clip_lists import form_of_list
 from utils.prepare.hub_input import fetch_data_set
 from utils.prepare.report import Report
-from utils.prepare.splitting import split_named, split_of_file, splits_by_name
+from utils.prepare.split_names import common_folder, names_below, split_mentioned, splits_by_name
 from utils.prepare.tables import TABLE_SUFFIXES, TAR_SUFFIXES, suffix_of
 from utils.prepare.transcripts import Transcripts, is_second_microphone
 
@@ -32,9 +32,11 @@ _SECOND_MICROPHONE = "passed over {n} recordings by a second microphone (the fir
 class Input:
     name: str
     files: list[Path]  # or one prepared folder
-    named_splits: dict[Path, str | None] = field(default_factory=dict)  # what each file's name or folder says
+    names: dict[Path, list[str]] = field(default_factory=dict)  # that may give each file's split, the nearest first
+    folder_name: str = ""  # which may too, beside other inputs
     companions: list[Path] = field(default_factory=list)  # recordings that `files` should list, or their transcripts
     splits: dict[Path, str] = field(default_factory=dict)  # where those names count
+    place: Path = Path()  # as the user gave it
 
 
 def find_inputs(spec: str | list[str], encoding: str | None, renames: dict[str, str], report: Report) -> list[Input]:
@@ -45,19 +47,25 @@ def find_inputs(spec: str | list[str], encoding: str | None, renames: dict[str, 
     for part in parts:
         name, _, place = ("", "", part) if not re.match(r"[^/]+=", part) or Path(part).exists() else part.partition("=")
         found = finder.find(place.strip())
-        inputs.append(replace(found, name=name.strip() or found.name))
+        inputs.append(replace(found, name=name.strip() or found.name, place=Path(place.strip()).expanduser()))
     if len({found.name for found in inputs}) < len(inputs):
         raise UserError("Two inputs would be data sets of one name. Name them: --input=a=PATH,b=PATH.")
     return inputs
 
 
 def with_splits_by_name(inputs: list[Input]) -> list[Input]:
-    """Within each input, or else among inputs that are one file each."""
-    single = splits_by_name(funcy.merge({}, *(found.named_splits for found in inputs if len(found.files) == 1)))
-    return [
-        replace(found, splits=splits_by_name(found.named_splits) or funcy.project(single, found.files))
-        for found in inputs
-    ]
+    names = {
+        file: [*own, found.folder_name] if inputs[1:] else own for found in inputs for file, own in found.names.items()
+    }
+    splits = splits_by_name(names)
+
+    def own_splits(found: Input) -> dict[Path, str]:
+        """An input whose names say nothing still gives its share to validation."""
+        own = funcy.project(splits, found.files)
+        says_something = set(own.values()) != {"train"} or any(split_mentioned(" ".join(names[file])) for file in own)
+        return own if says_something else {}
+
+    return [replace(found, splits=own_splits(found)) for found in inputs]
 
 
 @dataclass(frozen=True)
@@ -69,7 +77,7 @@ class _Finder:
     def find(self, place: str) -> Input:
         path = Path(place).expanduser()
         if path.is_file():
-            return Input(path.name.partition(".")[0] or "data", [path], {path: split_named(path.name)})
+            return Input(path.name.partition(".")[0] or "data", [path], _names([path]))
         if is_data_folder(path):
             return Input(path.resolve().name, [path])
         if path.is_dir():
@@ -81,7 +89,9 @@ class _Finder:
         name = place.partition(":")[0]
         if is_hub_id(name) and suffix_of(Path(name)) not in (*TABLE_SUFFIXES, *TAR_SUFFIXES, *_TEXT_SUFFIXES):
             splits = fetch_data_set(place)
-            return Input(Path(name).name, list(splits), funcy.walk_values(split_named, splits))
+            return Input(
+                Path(name).name, list(splits), {file: [split_mentioned(own) or ""] for file, own in splits.items()}
+            )
         raise UserError(f"There is no file or folder at {path}. Check --input.")
 
     def _choose(self, name: str, files: list[Path], place: str) -> Input:
@@ -110,7 +120,7 @@ class _Finder:
         used = {*chosen, *companions}
         others = [file for file in usable if file not in used]
         self.report.remark(_PASSED_OVER, funcy.first(others), len(others))
-        return Input(name, chosen, _named_splits(chosen), companions)
+        return Input(name, chosen, _names(chosen), name, companions)
 
     def _lists(self, files: list[Path], recordings: list[Path], place: str) -> list[Path]:
         candidates = _with_suffix(files, (*TABLE_SUFFIXES, *_TEXT_SUFFIXES, ".list"))
@@ -128,7 +138,7 @@ class _Finder:
         clip_names = {file.name.partition(".")[0] for file in recordings}
         candidates = [file for file in candidates if file.name.partition(".")[0] not in clip_names]
         lists = list(filter(self._lists_recordings, candidates)) if len(candidates) <= _MAX_LISTS else []
-        if len(lists) > 1 and not all(split_named(file.name) for file in lists):
+        if len(lists) > 1 and not all(split_mentioned(file.name) for file in lists):
             raise UserError(
                 f"{place} has the lists {lists[0].name} and {lists[1].name}. Give the one to read as --input."
             )
@@ -148,13 +158,10 @@ def _with_suffix(files: list[Path], suffixes: tuple[str, ...]) -> list[Path]:
     return [file for file in files if suffix_of(file) in suffixes]
 
 
-def _named_splits(files: list[Path]) -> dict[Path, str | None]:
-    """A recording or a book may have `train` or `test` in its title, so for those only folders count."""
-    root = Path(os.path.commonpath([file.absolute().parent for file in files]))
-    are_titles = suffix_of(files[0]) in AUDIO_SUFFIXES or (
-        suffix_of(files[0]) in _TEXT_SUFFIXES and not all(split_named(file.name) for file in files)
-    )
-    return {file: split_of_file((file.parent if are_titles else file).absolute(), root) for file in files}
+def _names(files: list[Path]) -> dict[Path, list[str]]:
+    """A recording's own name never counts: it may well be of someone who says "test"."""
+    root = common_folder(files)
+    return {file: names_below(root, file)[suffix_of(file) in AUDIO_SUFFIXES :] for file in files}
 
 
 def _walk(folder: Path) -> Iterator[Path]:

@@ -7,7 +7,8 @@ import numpy as np
 
 from utils.data.examples import Rows
 from utils.data.folder import Data, open_data, verify_checksums
-from utils.data.row_layout import RowLayout, default_layout
+from utils.data.lengths import default_layout
+from utils.data.row_layout import RowLayout
 from utils.data.shards import Split, StoredRow
 
 _N_SHOWN = 2  # examples of each split
@@ -17,7 +18,7 @@ _SHOWN_TOKENS = 120  # of a row's start and of its end
 def inspect_folder(path: Path, block_size: int | None) -> list[str]:
     n_files = verify_checksums(path)
     data = open_data(path, "")
-    layout = default_layout(data.streams, data.frame_rate, block_size)
+    layout = default_layout(data, block_size)
     streams = ", ".join(f"{name} ({size})" for name, size in layout.audio_streams.items())
     lines = [f"{path}: {data.kind}; text vocabulary {layout.text_codebook_size:,}{streams and '; ' + streams}"]
     lines.append(f"checksums: all {n_files} files are as they were prepared")

@@ -10,7 +10,8 @@ from utils.data.folder import is_data_folder, open_data
 from utils.data.processor import Processor
 from utils.errors import UserError
 from utils.prepare.prompts import Prompt, prompts_of_data, read_prompts
-from utils.prepare.splitting import SPLITS, group_of, hold_out_groups
+from utils.prepare.split_names import SPLITS
+from utils.prepare.splitting import group_of, hold_out_groups
 
 _JUDGES_FIELDS = {"transcript", "speaker_audio"}
 
@@ -20,11 +21,18 @@ def split_prompts(
     val_source: str | None,
     val_fraction: float,
     is_fraction_given: bool,
-    chat: bool,
+    chat: bool | None,
+    checks_rows: bool,
     say: Callable[[str], None],
 ) -> dict[str, list[Prompt]]:
     """Held out is `val_source`; or else what the source itself holds out; or else `val_fraction` of it."""
-    train, val = _as_stated(source, chat)
+    stated = _as_stated(source, chat)
+    train, val = stated["train"], stated["val"]
+    if not checks_rows:
+        val = val + stated["test"]
+    elif stated["test"]:
+        say(f"{len(stated['test']):,} test prompts are kept out")
+        train = _without(train, stated["test"]) or train
     if is_fraction_given and (val or val_source):
         raise UserError(
             f"val_fraction would have no effect: {val_source or source} has held-out prompts. Leave it out."
@@ -38,6 +46,9 @@ def split_prompts(
         is_held = hold_out_groups(groups, val_fraction)
         val = [prompt for prompt, held in zip(train, is_held, strict=True) if held]
         train = [prompt for prompt, held in zip(train, is_held, strict=True) if not held]
+    if checks_rows and len(train) > len(unseen := _without(train, val)) > 0:
+        say(f"left out {len(train) - len(unseen):,} training prompts that are also held out")
+        train = unseen
     if not train:
         raise UserError(f"{source} has no prompts to train on, only held-out ones. Correct its split column.")
     say(f"prompts: {len(train):,} train, {len(val):,} val")
@@ -45,6 +56,11 @@ def split_prompts(
     if n_seen := sum(str(prompt.text) in trained for prompt in val):
         say(f"note: {n_seen:,} validation prompts are also trained on, so only their draws are new")
     return {"train": train, "val": val}
+
+
+def _without(prompts: list[Prompt], held_out: list[Prompt]) -> list[Prompt]:
+    texts = {str(prompt.text) for prompt in held_out}
+    return [prompt for prompt in prompts if str(prompt.text) not in texts]
 
 
 def require_whole_prompts(folder: Path, processor: Processor, model: Path, say: Callable[[str], None]) -> None:
@@ -63,16 +79,16 @@ def require_whole_prompts(folder: Path, processor: Processor, model: Path, say: 
     say(f"note: {folder} gives each distinct prompt once, and none of its rows' other fields")
 
 
-def _as_stated(source: str, chat: bool) -> tuple[list[Prompt], list[Prompt]]:
+def _as_stated(source: str, chat: bool | None) -> dict[str, list[Prompt]]:
+    splits: dict[str, list[Prompt]] = {"train": [], "val": [], "test": []}
     if is_data_folder(Path(source)):
         if chat:
             raise UserError(f"chat would have no effect on the prepared prompts of {source}. Leave it out.")
         data = open_data(Path(source), "")
-        return prompts_of_data(data, split_name="train"), prompts_of_data(data, split_name="val")
-    splits: dict[str, list[Prompt]] = {"train": [], "val": []}
+        return splits | {name: prompts_of_data(data, split_name=name) for name in data.splits}
     for prompt in read_prompts(None, source, chat, None):
         name = str(prompt.fields.get("split") or "train").strip().lower() or "train"
         if name not in SPLITS:
             raise UserError(f"{prompt.origin}: unknown split '{name}'. Use one of {', '.join(SPLITS)}.")
         splits[SPLITS[name]].append(prompt)
-    return splits["train"], splits["val"]
+    return splits

@@ -9,10 +9,10 @@ import funcy
 from utils.data.chat import Conversation
 from utils.data.contexts import Context
 from utils.data.folder import Data, is_data_folder, open_data
-from utils.data.tokenizer import compose_accents
 from utils.errors import UserError
+from utils.prepare.dialogues import question_turns
 from utils.prepare.fields import KNOWN_FIELDS, SYNONYMS, text_of
-from utils.prepare.messages import as_turns, take_options, with_options
+from utils.prepare.messages import take_options, with_options
 from utils.prepare.table_layouts import prompt_of, take_context
 from utils.prepare.tables import TABLE_SUFFIXES, open_text, read_table, suffix_of
 
@@ -43,9 +43,10 @@ class Prompt(NamedTuple):
     context: Context | None = None
     file_name: str | None = None  # what it asks about, if the model can see
     is_from_text: bool = False  # its row had no prompt, only a `text`
+    chat: bool | None = None  # the setting: whether plain text goes into the chat template
 
 
-def read_prompts(one: str | None, file: str | None, chat: bool, context: Context | None) -> list[Prompt]:
+def read_prompts(one: str | None, file: str | None, chat: bool | None, context: Context | None) -> list[Prompt]:
     """With neither a prompt nor a file, the one prompt is empty."""
     if one is not None and file is not None:
         raise UserError("prompt and prompts are both given. Leave one out.")
@@ -55,7 +56,7 @@ def read_prompts(one: str | None, file: str | None, chat: bool, context: Context
     return _with_settings(prompts, chat, context)
 
 
-def given_prompts(texts: Iterable[Any], chat: bool, context: Context | None) -> list[Prompt]:
+def given_prompts(texts: Iterable[Any], chat: bool | None, context: Context | None) -> list[Prompt]:
     """From a program: each a string or a conversation."""
     prompts = []
     for number, text in enumerate(texts, 1):
@@ -77,12 +78,13 @@ def with_fields(prompts: list[Prompt], settings: Mapping[str, Any]) -> list[Prom
     return [prompt._replace(fields=prompt.fields | given) for prompt in prompts]
 
 
-def _with_settings(prompts: list[Prompt], chat: bool, context: Context | None) -> list[Prompt]:
+def _with_settings(prompts: list[Prompt], chat: bool | None, context: Context | None) -> list[Prompt]:
     if context:
         if prompt := next((prompt for prompt in prompts if prompt.context), None):
             raise UserError(f"{prompt.origin} has a context of its own, and the settings give another. Leave one out.")
         prompts = [prompt._replace(context=context) for prompt in prompts]
-    return [_as_chat(prompt) if chat and isinstance(prompt.text, str) else prompt for prompt in prompts]
+    prompts = prompts if chat is None else [prompt._replace(chat=chat) for prompt in prompts]
+    return [as_chat(prompt) if chat and isinstance(prompt.text, str) else prompt for prompt in prompts]
 
 
 def prompts_of_data(data: Data, limit: int | None = None, split_name: str | None = None) -> list[Prompt]:
@@ -97,15 +99,15 @@ def prompts_of_data(data: Data, limit: int | None = None, split_name: str | None
     else:
         rows = ({"text": tokenizer.decode_start(split[i].frames[: split[i].spans[0, 0], 0])} for i in places)
     return [
-        Prompt(f"{data.path}, the prompt {row['text']!r:.40}", row["text"], funcy.omit(row, ["text"]))
+        Prompt(f"{data.path}, the prompt {row['text']!r:.40}", row["text"], funcy.omit(row, ["text"]), chat=False)
         for row in funcy.take(limit, funcy.distinct(rows, key=str))
     ]
 
 
-def _as_chat(prompt: Prompt) -> Prompt:
+def as_chat(prompt: Prompt) -> Prompt:
     fields = dict(prompt.fields)
     try:
-        turns = with_options(as_turns(prompt.text, "user"), take_options(fields))
+        turns = with_options(question_turns(str(prompt.text)), take_options(fields))
     except UserError as error:
         raise UserError(f"{prompt.origin}: {error}") from None
     return prompt._replace(text=turns, fields=fields)
@@ -116,8 +118,8 @@ def _read(path: Path) -> list[Prompt]:
         return prompts_of_data(open_data(path, ""))
     if suffix_of(path) not in TABLE_SUFFIXES:
         with open_text(path, None) as file:
-            lines = [(number, line.removesuffix("\n")) for number, line in enumerate(file, 1) if line.strip()]
-        return [Prompt(f"{path}, line {number}", compose_accents(line), {}) for number, line in lines]
+            lines = ((f"{path}, line {number}", line) for number, line in enumerate(file, 1) if line.strip())
+            return [Prompt(origin, text_of(line.removesuffix("\n"), origin), {}) for origin, line in lines]
     prompts = []
     for origin, fields in read_table(path, None, (*KNOWN_FIELDS, *SYNONYMS)):
         try:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 
 import funcy
@@ -15,6 +16,7 @@ from utils.prepare.fields import KNOWN_FIELDS, RECORDING_FIELDS, SYNONYMS, text_
 from utils.prepare.inputs import Input
 from utils.prepare.records import BadRow, Document, Record
 from utils.prepare.report import Report
+from utils.prepare.split_names import split_mentioned
 from utils.prepare.table_layouts import lacks_a_prompt, records_of
 from utils.prepare.tables import COLUMNAR_SUFFIXES, TABLE_SUFFIXES, TAR_SUFFIXES, Fields, read_table, suffix_of
 from utils.prepare.text_file import measure_text_file
@@ -22,12 +24,10 @@ from utils.prepare.transcripts import Transcripts
 
 _UNREAD_SUFFIXES = (".xlsx", ".xls", ".docx", ".pdf", ".zip", ".bz2", ".xz", ".zst", ".bin")
 _UNLISTED = "passed over {n} recordings that no metadata file lists (the first: {first})"
-_UNUSED_TEXTS = "warning: {n} text files belong to no recording, and aren't read (the first: {first})"
-_UNUSED_LINES = "warning: {n} lines of transcripts have no recording (the first: {first})"
+_UNUSED_TEXTS = "passed over {n} text files that belong to no recording (the first: {first})"
+_UNUSED_LINES = "passed over {n} lines of transcripts that have no recording (the first: {first})"
 _HELD_OUT = "held out {n} rows by the name of their file or folder (the first: {first}); split_by_name=False pools them"
-_POOLED = (
-    "warning: {n} rows are pooled with the others, though their file's name is of a held-out split (the first: {first})"
-)
+_TITLED = "training on {n} rows whose file's name mentions a split (the first: {first}): see docs/data.md"
 
 
 class InputReader:
@@ -38,6 +38,7 @@ class InputReader:
         self._report = report
         self._transcripts = Transcripts(encoding)
         self._unused = {os.path.abspath(path): path for path in found.companions}
+        self._has_found_a_transcript = False
 
     def records(self) -> Iterator[Record | BadRow]:
         for path in self._found.files:
@@ -47,6 +48,12 @@ class InputReader:
                 yield record if isinstance(record, BadRow) else self._placed(record, path)
             if is_empty:
                 self._report.drop("empty file", str(path))
+        unused_texts = [path for path in self._unused.values() if suffix_of(path) not in AUDIO_SUFFIXES]
+        if unused_texts and not self._has_found_a_transcript:
+            raise UserError(
+                f"No recording has a transcript, and {unused_texts[0]} belongs to none. Name each text file as its "
+                "recording is named, or list them in a metadata.csv. If they have no transcripts, give a glob of them."
+            )
         for path in self._unused.values():
             self._report.remark(_UNLISTED if suffix_of(path) in AUDIO_SUFFIXES else _UNUSED_TEXTS, path)
 
@@ -57,11 +64,12 @@ class InputReader:
             self._use(*clips, *(place for place in record.context or () if isinstance(place, Path)))
         if record.split:
             return record
-        if split := self._found.splits.get(path):
+        split = self._found.splits.get(path)
+        if split in (None, "train") and len(self._found.files) > 1:
+            self._report.remark(_TITLED, path, _mentions_holding_out(*self._found.names.get(path, ())))
+        if split:
             self._report.remark(_HELD_OUT, path, split != "train")
-            return replace(record, split="train" if split == "train" else "val")
-        if len(self._found.files) > 1 and self._found.named_splits.get(path) not in (None, "train"):
-            self._report.remark(_POOLED, path)
+            return replace(record, split=split)
         return record
 
     def _use(self, *paths: Path) -> None:
@@ -121,5 +129,11 @@ class InputReader:
             keys = self._transcripts.lines_without_a_recording(found.files[0])
             self._report.remark(_UNUSED_LINES, f"{funcy.first(keys)} in {found.files[0]}", len(keys))
         self._use(*found.files)
+        self._has_found_a_transcript = True
         meta = {"speaker": found.speaker} if found.speaker else {}
         return Record(str(path), text_of(self._transcripts.read(found), "text"), (Clip(path),), meta)
+
+
+@lru_cache(1)
+def _mentions_holding_out(*names: str) -> bool:
+    return any(split_mentioned(name) in ("val", "test") for name in names)

@@ -20,6 +20,10 @@ class Document(NamedTuple):
     stop: int = 0
 
 
+class Opening(str):
+    """The start that two whole texts share. It is no one's turn."""
+
+
 class Sampled(NamedTuple):
     """A model's own output, which is stored as it is."""
 

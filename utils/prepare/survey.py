@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
+from pathlib import Path
 from typing import IO
 
 import funcy
@@ -18,25 +19,18 @@ import numpy as np
 from utils.audio.recordings import Clip, measure
 from utils.data.links import NONE
 from utils.errors import UserError
-from utils.prepare.records import BadRow, Document, Record, Span, Stored
+from utils.prepare.placement import CODES, LEFT_OUT, TEST, TRAIN, UNSTATED, VAL, Placement
+from utils.prepare.records import BadRow, Document, Record, Sampled, Side, Span, Stored
 from utils.prepare.report import Report
-from utils.prepare.splitting import MIN_GROUPS, hold_out, pair_by_score
+from utils.prepare.splitting import first_with_the_same, pair_by_score
 from utils.progress_bar import progress_bar
 
-_TRAIN, _VAL, _UNSTATED = range(3)
-_CODES = {"train": _TRAIN, "val": _VAL, None: _UNSTATED}
+_MIN_TEXT_FILES = 100  # of fewer, the end of each is held out
+_FEW_PROMPTS = 5
 _MAX_SECONDS = 3600  # of one row, whose wave is whole in memory
 _ROUNDING_SECONDS = 0.1  # by which a stated duration may miss its file's end
-_WINDOWS_SHARE_A_PROMPT = (
-    "warning: {n} recordings were cut into windows that each carry the whole recording's text (the first: {first}). "
-    "That suits a title or a caption, but a transcript no longer matches the sound: for speech, leave out "
-    "window_seconds, and give each sentence a row of its own, with its offset and duration."
-)
-_NO_TRANSCRIPT = "warning: {n} recordings have no transcript, so their prompts are empty (the first: {first})"
-_REPEATED = (
-    "warning: {n} rows have the very recording of an earlier row (the first: {first}). If they mean parts of it, "
-    "give each its offset and duration in seconds."
-)
+_SLOWEST_SPEECH = 3  # characters a second; a title has fewer
+_SHORTEST_SENTENCE = 16  # characters
 
 
 class Survey:
@@ -49,9 +43,8 @@ class Survey:
         self._measure = lru_cache(1)(measure)  # the spans of one file follow each other
         self._spool: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
         self._offsets = array("q")  # of each record in the spool
-        self._splits = array("b")
-        self._topics = array("Q")
-        self._sets = array("i")
+        self._placement = Placement()
+        self._contents = array("Q")  # a hash of each record's prompt and sides
         self._text_files: list[int] = []  # their places among the records
         self._files = array("Q")  # a hash of each record's recording
         self._clips = array("Q")  # and of the part of it that the record means
@@ -61,12 +54,12 @@ class Survey:
         self.datasets: dict[str, int] = {}  # name -> number
         self.sample_rates: Counter[int] = Counter()  # 0 stands for codes
         self.n_characters = 0
-        self.has_conversations = False
 
     def add(self, name: str, records: Iterable[Record | BadRow]) -> None:
         """Read one input."""
         candidates: dict[int, list[tuple[float, int]]] = {}  # by prompt: score and place in the spool
         has_splits = None
+        first_place, untranscribed = len(self._offsets), list[int]()
         for record in progress_bar(records, f"checking {name}", "rows"):
             if isinstance(record, BadRow):
                 self._report.bad(record)
@@ -82,50 +75,71 @@ class Survey:
                 continue
             self.first = self.first or record
             self.fields.update(record.meta)
-            self.has_conversations |= isinstance(record.sides[0], list)
             if reason := _reason_to_drop(record):
                 self._report.drop(reason, record.origin)
             elif record.score is None:
+                place = len(self._offsets)
                 self._keep(record)
+                if isinstance(record.sides[0], Clip) and not record.prompt and place < len(self._offsets):
+                    untranscribed.append(place)
             else:
                 key = _hash(json.dumps([record.prompt, record.split, record.meta["dataset"]]))
                 candidates.setdefault(key, []).append((record.score, self._store(record)))
         for scored in candidates.values():
             self._pair(scored)
 
-    def remark_on_repeats(self) -> None:
-        is_repeat = np.ones(len(self._clips), bool)
-        is_repeat[np.unique(self._clips, return_index=True)[1]] = False
-        if is_repeat.any():
-            self._report.remark(_REPEATED, self._load(self._offsets[is_repeat.argmax()]).origin, int(is_repeat.sum()))
+        if len(untranscribed) < len(self._offsets) - first_place:
+            remedy = (
+                "Add it. Recordings that are meant to have none go in an input of their own: --input=a=PATH,b=PATH."
+            )
+            self._refuse(untranscribed, f"it has no transcript, and other recordings of {name} do. {remedy}")
+
+    def refuse_repeats(self) -> None:
+        """One recording can't say two things. Mostly a list's offsets have gone unread."""
+        if not self._clips:
+            return
+        firsts = first_with_the_same(np.array(self._clips)[:, None])[:, 0]
+        contents = np.array(self._contents)
+        is_at_odds = np.isin(firsts, firsts[contents != contents[firsts]])
+        self._refuse(
+            np.flatnonzero(is_at_odds).tolist(),
+            "its recording has another transcript in another row. If they mean parts of it, give each its offset and "
+            "duration in seconds. For several captions of a recording, put each kind in a data set of its own.",
+        )
 
     def choose_splits(self, val_fraction: float, seed: int) -> bool:
         """Give a split to the rows that state none, and say whether there were any."""
-        unstated = np.array(self._splits) == _UNSTATED
-        if len(self._text_files) < MIN_GROUPS and not self._group_by:
-            unstated[self._text_files] = False  # too few to hold out whole: `records` holds out the end of each
-        topics, sets = np.array(self._topics)[unstated], np.array(self._sets)[unstated]
-        originals = self._originals()[unstated]
-        originals = np.where(originals == NONE, NONE, (np.cumsum(unstated) - 1)[originals])  # places among those rows
-        held, how = hold_out(topics, sets, originals, val_fraction, seed, self._group_by)
-        self._report.notes += how
-        had_unstated = _UNSTATED in self._splits
-        np.frombuffer(self._splits, np.int8)[unstated] = np.where(held, _VAL, _TRAIN)
+        originals, codes = self._originals(), self._placement.codes
+        if (codes == TEST).any():
+            self._keep_the_test_apart()
+        is_unstated = codes == UNSTATED
+        had_unstated = bool(is_unstated.any())
+        if len(self._text_files) < _MIN_TEXT_FILES and not self._group_by:
+            is_unstated[self._text_files] = False  # `records` holds out the end of each
+        rows = np.flatnonzero(is_unstated)
+        originals = np.where(is_unstated[originals] & (originals != NONE), is_unstated.cumsum()[originals] - 1, NONE)
+        are_clips = bool(self.first and self.first.kind.endswith("recordings"))
+        self._report.notes += self._placement.hold_out(
+            rows, originals[rows], val_fraction, seed, self._group_by, are_clips
+        )
         self._val_fraction = val_fraction
         if not self.count("train"):
-            why = "; ".join(self._report.drops()) or ("all are for validation" if self.first else "it holds none")
+            why = "; ".join(self._report.drops()) or ("all are held out" if self.first else "it holds none")
             raise UserError(f"The input leaves no row to train on ({why}). Check it.")
+        if had_unstated and self.first and self.first.kind == "recordings" and not self._group_by:
+            self._name_unheard_prompts()
         return had_unstated
 
     def count(self, split: str) -> int:
-        return self._splits.count(_CODES[split]) + self._splits.count(_UNSTATED)
+        splits = self._placement.splits
+        return splits.count(CODES[split]) + splits.count(UNSTATED) * (split != "test")
 
     def records(self, split: str) -> Iterator[Record]:
         """In input order."""
-        for offset, code in zip(self._offsets, self._splits, strict=True):
-            if code == _CODES[split]:
+        for offset, code in zip(self._offsets, self._placement.splits, strict=True):
+            if code == CODES[split]:
                 yield self._load(offset)
-            elif code == _UNSTATED:
+            elif code == UNSTATED and split != "test":
                 record = self._load(offset)
                 (whole,) = record.sides
                 assert isinstance(whole, Document)
@@ -137,23 +151,43 @@ class Survey:
     def close(self) -> None:
         self._spool.close()
 
+    def _refuse(self, places: list[int], problem: str) -> None:
+        for place in places:
+            self._report.bad(BadRow(self._load(self._offsets[place]).origin, problem))
+            self._placement.splits[place] = LEFT_OUT
+
+    def _keep_the_test_apart(self) -> None:
+        """No other split has a copy of a test row. If none is stated for validation, training rows are taken."""
+        codes, contents = self._placement.codes, np.array(self._contents)
+        for place in np.flatnonzero(np.isin(contents, contents[codes == TEST]) & ~np.isin(codes, (TEST, LEFT_OUT))):
+            self._report.drop("a copy of a test row", self._load(self._offsets[place]).origin)
+            codes[place] = LEFT_OUT
+        if not (codes == VAL).any():
+            codes[codes == TRAIN] = UNSTATED
+
+    def _name_unheard_prompts(self) -> None:
+        """Of a few words that are each said many times, the user may want the model to learn all."""
+        prompts = funcy.take(_FEW_PROMPTS, funcy.distinct(str(record.prompt) for record in self.records("val")))
+        if all(prompts) and len(prompts) < min(_FEW_PROMPTS, self.count("val") // _FEW_PROMPTS):
+            self._report.notes.append(
+                f"held out, and so never trained on: every recording of {', '.join(map(repr, prompts))}. To train on "
+                "every prompt, add --group_by=file_name or --group_by=speaker"
+            )
+
     def _originals(self) -> np.ndarray:
         """For each record, the place of the one that it is a cover of."""
         originals = np.full(len(self._offsets), NONE)
-        places = (
-            {key: place for place, key in enumerate(zip(self._files, self._sets, strict=True))} if self.covers else {}
-        )
+        sets, splits = self._placement.datasets, self._placement.splits
+        places = {key: place for place, key in enumerate(zip(self._files, sets, strict=True))} if self.covers else {}
         for place in self.covers:
             cover = self._load(self._offsets[place])
-            originals[place] = original = places.get(
-                (_hash(os.path.abspath(cover.cover_of or "")), self._sets[place]), place
-            )
+            originals[place] = original = places.get((_hash(os.path.abspath(cover.cover_of or "")), sets[place]), place)
             if original == place:
                 raise UserError(
                     f"{cover.origin}: cover_of is {cover.meta['cover_of']!r:.80}, which no other row of its data set "
                     "has as its file_name. Correct it, or list the original."
                 )
-            if self._splits[original] != self._splits[place]:
+            if len({splits[original], splits[place]} - {LEFT_OUT}) > 1:
                 raise UserError(f"{cover.origin}: this cover and its original state different splits. Give them one.")
         return originals
 
@@ -166,7 +200,7 @@ class Survey:
             raise UserError(f"{record.origin}: only some rows have a split. Give every row one, or none.")
 
     def _check_group(self, record: Record) -> None:
-        if self._group_by and self._group_by not in ("prompt", *record.meta):
+        if self._group_by and self._group_by not in ("prompt", "file_name", *record.meta):
             raise UserError(f"it has no '{self._group_by}' field for group_by. Choose from {', '.join(record.meta)}.")
 
     def _measured(self, record: Record) -> Record:
@@ -180,10 +214,13 @@ class Survey:
                 raise UserError(
                     f"{clip} lasts {clip.seconds:.0f} s, past the limit of {_MAX_SECONDS}. Set window_seconds."
                 )
-            if record.prompt and clip.seconds > (self._window_seconds or clip.seconds):
-                self._report.remark(_WINDOWS_SHARE_A_PROMPT, record.origin)
+            may_be_said = len(record.prompt) >= max(_SHORTEST_SENTENCE, _SLOWEST_SPEECH * clip.seconds)
+            if may_be_said and clip.seconds > (self._window_seconds or clip.seconds):
+                raise UserError(
+                    "its text is long enough to be a transcript, which no window of it would match. Leave out "
+                    "window_seconds, or give each sentence a row of its own, with its offset and duration."
+                )
             self.sample_rates[clip.rate] += 1
-        self._report.remark(_NO_TRANSCRIPT, record.origin, not record.prompt)
         return replace(record, sides=tuple(clips))
 
     def _keep(self, record: Record) -> None:
@@ -196,15 +233,19 @@ class Survey:
             self._text_files.append(len(self._offsets))
         self.n_characters += side.stop if isinstance(side, Document) and is_text_file else self._spool.tell() - offset
         topic = str(record.meta[self._group_by]).strip() if self._group_by in record.meta else record.topic
-        self._topics.append(_hash(topic or f"\0{len(self._offsets)}"))
+        if self._group_by == "file_name" and isinstance(side, Clip | Stored):
+            topic = str(side if isinstance(side, Clip) else side.path)
         self._files.append(_hash(os.path.abspath(side.path)) if isinstance(side, Clip | Stored) else 0)
         if record.kind == "recordings" and isinstance(side, Clip):
-            self._clips.append(_hash(repr((side, record.context, record.meta["dataset"]))))
+            self._clips.append(_hash(repr((_as_found(side), record.context, record.meta["dataset"]))))
         if record.cover_of:
             self.covers.append(len(self._offsets))
+        is_linked = len(record.sides) == 2 or isinstance(side, Clip)
+        sides = [_hash(repr(_as_found(one))) for one in record.sides]
+        self._contents.append(_hash(repr((record.prompt, record.context, sides))))
+        dataset = self.datasets.setdefault(record.meta["dataset"], len(self.datasets))
+        self._placement.add(record.split, dataset, _hash(topic or f"\0{len(self._offsets)}"), sides * is_linked)
         self._offsets.append(offset)
-        self._splits.append(_CODES[record.split])
-        self._sets.append(self.datasets.setdefault(record.meta["dataset"], len(self.datasets)))
 
     def _pair(self, scored: list[tuple[float, int]]) -> None:
         repeats: dict[str, list[tuple[float, int]]] = funcy.group_by(lambda one: repr(self._load(one[1]).sides), scored)
@@ -240,6 +281,15 @@ def _reason_to_drop(record: Record) -> str | None:
         if isinstance(side, Document) and not (side.text.strip() if isinstance(side.text, str) else side.stop):
             return "empty document"
     return None
+
+
+def _as_found(side: Side) -> object:
+    """The same, however a row spells its path, and whatever prompt it was drawn for."""
+    if isinstance(side, Clip):
+        return side._replace(path=Path(os.path.abspath(side.path)))
+    if isinstance(side, Stored):
+        return side.path
+    return side.ids if isinstance(side, Sampled) else side
 
 
 def _within(whole: Clip, span: Span) -> Clip:

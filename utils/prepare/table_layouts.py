@@ -28,8 +28,8 @@ from utils.prepare.fields import (
 )
 from utils.prepare.messages import as_turns, take_options, text_or_turns, turn, with_options
 from utils.prepare.recording_layouts import take_recordings
-from utils.prepare.records import Document, Record, Sampled, Side
-from utils.prepare.splitting import SPLITS
+from utils.prepare.records import Document, Opening, Record, Sampled, Side
+from utils.prepare.split_names import SPLITS
 from utils.prepare.tables import Fields
 
 _TURN_MARKER = re.compile(r"(?:^|\n\n)(?:Human|Assistant):")
@@ -74,7 +74,9 @@ def prompt_of(fields: Fields) -> str | Conversation:
     _take_our_names(fields)
     prompt = _prompt(fields, _stated_replies(fields))
     if isinstance(prompt, list):
-        return with_options(prompt, take_options(fields))
+        if not (asked := _without_its_reply(prompt, [], fields)):
+            raise UserError("it has no turn to reply to. Add the user's.")
+        return with_options(asked, take_options(fields))
     if prompt is None and "text" not in fields:
         raise UserError(f"it has no 'prompt' field. Its fields are {', '.join(fields)}. Rename one of them.")
     return text_of(fields.pop("text"), "text") if prompt is None else prompt
@@ -212,7 +214,7 @@ def _agree(
                 f"it has no 'prompt', but has {', '.join(unused)}. Name the prompt with --columns=prompt=NAME, or if "
                 "the sides are whole texts, add an empty 'prompt'."
             )
-        return shared, tuple(side[len(shared) :] for side in sides)
+        return Opening(shared), tuple(side[len(shared) :] for side in sides)
     sides = [as_turns(side, "assistant") for side in sides]
     context = as_turns(prompt or _earlier_turns(fields), "user")
     if all(side and side[0]["role"] != "assistant" for side in sides):

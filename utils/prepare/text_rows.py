@@ -15,6 +15,7 @@ from utils.data.processor import Processor
 from utils.data.row_layout import Streams
 from utils.data.tokenizer import Tokenizer
 from utils.errors import UserError
+from utils.prepare.dialogues import as_conversation, takes_template
 from utils.prepare.records import BadRow, Document, Encoded, Record, Sampled
 from utils.prepare.text_file import pieces_of_document
 from utils.prepare.workers import in_workers
@@ -40,6 +41,7 @@ class TextRows:
     processor: Processor
     streams: Streams
     encoding: str | None
+    chat: bool | None
     last_turn_only: bool
     workers: int
 
@@ -59,13 +61,25 @@ class TextRows:
 
     def _encode_part(self, part: _Part) -> list[Encoded] | BadRow:
         try:
-            if isinstance(part.record.sides[0], list):
-                return self._conversation(part.record)
+            record = self._as_the_model_reads(part.record)
+            if isinstance(record.sides[0], list):
+                return self._conversation(record)
             return [self._side(part, side) for side in part.record.sides]
         except UserError as error:
             if not (part.is_first and part.is_last):  # some of the document may be written already
                 raise UserError(f"{part.record.origin}: {error}") from None
             return BadRow(part.record.origin, str(error))
+
+    def _as_the_model_reads(self, record: Record) -> Record:
+        replies = [side for side in record.sides if isinstance(side, str)]
+        if not (
+            replies and isinstance(record.prompt, str) and takes_template(self.tokenizer, record.prompt, self.chat)
+        ):
+            return record
+        prompt, sides = as_conversation(record.prompt, replies)
+        if not all(any(turn["role"] == "assistant" for turn in side) for side in sides):
+            raise UserError("it has no assistant turn to score. Add one, or remove the row.")
+        return replace(record, prompt=prompt, sides=tuple(sides))
 
     def _side(self, part: _Part, side: Any) -> Encoded:
         tokenizer, record = self.tokenizer, part.record

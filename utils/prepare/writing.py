@@ -6,6 +6,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,7 +14,7 @@ import numpy as np
 
 from utils.audio.codec import Codec
 from utils.audio.recordings import Clip, read_recording, write_wav
-from utils.data.folder import RESUMABLE, new_data_folder
+from utils.data.folder import RESUMABLE, TEST_FOLDER, Target, new_data_folder, remove_data_folder
 from utils.data.processor import Processor
 from utils.data.row_layout import Streams
 from utils.data.shards import INDEX, SUFFIXES, SplitWriter, file_names, id_dtype
@@ -37,11 +38,34 @@ class RowMaker(Protocol):
 
 
 def write_data_folder(
-    path: Path, survey: Survey, maker: RowMaker, processor: Processor, streams: Streams, report: Report
+    target: Target, survey: Survey, maker: RowMaker, processor: Processor, streams: Streams, report: Report
 ) -> list[str]:
-    """Return the lines of a report."""
-    assert survey.first and processor.tokenizer
-    kind = _KINDS.get(survey.first.kind, "pairs")
+    """Return the lines of a report. Test rows get a folder of their own, which no trainer takes."""
+    write = partial(_write_folder, survey=survey, maker=maker, processor=processor, streams=streams, report=report)
+    lines, lengths = write(target, {"train": "train", "val": "val"})
+    test_folder = target.path / TEST_FOLDER
+    if survey.count("test"):
+        lines += write(Target(test_folder, target.source, overwrite=True), {"val": "test"})[0]
+        report.notes.append(f"the test rows are kept apart; to measure on them: evaluate.py --data_dir={test_folder}")
+    else:
+        remove_data_folder(test_folder)
+    if names := sorted(survey.fields - {"dataset", "cover_of"}):
+        report.notes.append(f"not trained on, and kept in metas_*.jsonl: {', '.join(names)}")
+    return lines + report.lines() + (length_bias(lengths) if _kind_of(survey) == "pairs" else [])
+
+
+def _write_folder(
+    target: Target,
+    sources: dict[str, str],
+    survey: Survey,
+    maker: RowMaker,
+    processor: Processor,
+    streams: Streams,
+    report: Report,
+) -> tuple[list[str], np.ndarray]:
+    """`sources` has the survey's split for each of the folder's. Return a line on each, and the rows' lengths."""
+    assert processor.tokenizer
+    kind = _kind_of(survey)
     is_audio = bool(streams.audio_streams)
     first_scored = 0 if is_audio or processor.tokenizer.bos_id is None else 1
     prompt_dtype = id_dtype(streams.text_codebook_size)
@@ -55,10 +79,11 @@ def write_data_folder(
     }
     unit = "frames" if is_audio else "tokens"
     lines, lengths = [], []
-    with new_data_folder(path, manifest) as draft:
+    with new_data_folder(target, manifest) as draft:
         processor.save(draft)
         for split, suffix in SUFFIXES.items():
-            made = maker.encode(survey.records(split), split, draft, path / RESUMABLE)
+            records = survey.records(sources[split]) if split in sources else ()
+            made = maker.encode(records, split, draft, target.path / RESUMABLE)
             with SplitWriter(draft, split, manifest["dtype"], prompt_dtype) as writer:
                 rows = _sound_rows(made, f"encoding {split}", unit, report)
                 covers = _write_split(writer, rows, survey, report, is_audio, first_scored)
@@ -74,15 +99,19 @@ def write_data_folder(
             lengths.append(index["length"])
             pairs = f" ({len(index) // 2:,} pairs)" if kind == "pairs" else ""
             by_set = "".join(f"; {name} {len(rows):,}" for name, rows in rows_of.items() if len(info) > 1)
-            lines.append(f"{split}: kept {len(index):,} rows{pairs}, {writer.n_frames:,} {unit}{by_set}")
-        if not manifest["rows"]["train"]:
+            if split in sources:
+                lines.append(f"{sources[split]}: kept {len(index):,} rows{pairs}, {writer.n_frames:,} {unit}{by_set}")
+        if "train" in sources and not manifest["rows"]["train"]:
             raise UserError(f"No row is left to train on: {'; '.join(report.lines())}")
-        if processor.codec and survey.sample_rates and 0 not in survey.sample_rates:
+        if "train" in sources and processor.codec and survey.sample_rates and 0 not in survey.sample_rates:
             _write_round_trips(draft, survey, processor.codec, report)
         report.save_bad_rows(draft)
-    if names := sorted(survey.fields - {"dataset", "cover_of"}):
-        report.notes.append(f"not trained on, and kept in metas_*.jsonl: {', '.join(names)}")
-    return lines + report.lines() + (length_bias(np.concatenate(lengths)) if kind == "pairs" else [])
+    return lines, np.concatenate(lengths)
+
+
+def _kind_of(survey: Survey) -> str:
+    assert survey.first
+    return _KINDS.get(survey.first.kind, "pairs")
 
 
 def _sound_rows(made: Iterable[list[Encoded] | BadRow], label: str, unit: str, report: Report) -> Iterator[Encoded]:

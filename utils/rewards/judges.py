@@ -3,6 +3,7 @@
 To add one, write a function like `_pitch`, and give it a line in `_KINDS`.
 """
 
+import copy
 import math
 import sys
 from collections.abc import Callable, Sequence
@@ -22,9 +23,9 @@ from utils.rewards.interfaces import Errors, Judge, Setup, need
 from utils.rewards.quality import predicted_quality
 from utils.rewards.samples import RECORDING_FIELDS, Sample
 from utils.rewards.text_models import reward_model
-from utils.rewards.users import users_function
 from utils.rewards.voices import speaker_similarity
 from utils.rewards.words import character_errors, text_likelihood, word_errors
+from utils.users_code import load_function
 
 _MAX_ERROR_RATE = 4.0  # a recogniser that is stuck in a loop could give any rate
 _SAMPLES_AT_ONCE = 256  # whose audio is in memory
@@ -32,6 +33,11 @@ _SAMPLES_AT_ONCE = 256  # whose audio is in memory
 
 def _pitch(model: str, setup: Setup) -> Judge:
     return lambda samples: [pitch_accuracy(need(one, "audio"), one["sample_rate"], one["prompt"]) for one in samples]
+
+
+def _users_function(spec: str, setup: Setup) -> Judge:
+    score = load_function(spec, f"{spec.rpartition(':')[2]}(sample) must return a number.", float)
+    return lambda samples: [score(copy.deepcopy(one), f"on the sample {one['id']}") for one in samples]
 
 
 class _Kind(NamedTuple):
@@ -131,6 +137,10 @@ def parse_rewards(specs: list[str] | None) -> dict[str, _Spec]:
     return parsed
 
 
+def hears_voices(specs: list[str]) -> bool:
+    return any(_kind_and_model(spec.partition("*")[0])[0] is _KINDS["speaker"] for spec in specs)
+
+
 def sources_of(specs: list[str] | None) -> dict[str, Any]:
     """What changes when the user edits their function, or trains their judge again."""
     return {name: _source_of(spec) for name, spec in parse_rewards(specs).items()}
@@ -152,7 +162,7 @@ def _kind_and_model(name: str) -> tuple[_Kind, str]:
     if prefix.endswith(".py") and model:
         if not Path(prefix).is_file():
             raise UserError(f"There is no reward file at {prefix}. Check the path.")
-        return _Kind(users_function), name
+        return _Kind(_users_function), name
     kind = _KINDS.get(prefix)
     if kind is None or kind.default_model == (None if model else ""):
         raise UserError(f"Unknown reward '{name}'. Use {_USAGE} or file.py:function; or human alone.")

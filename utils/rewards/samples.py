@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tempfile
 import weakref
 from collections.abc import Iterable, Sequence
@@ -81,6 +82,18 @@ def finished_ids(folder: Path) -> set[str]:
         except (ValueError, KeyError, TypeError):
             raise UserError(f"{path}, line {number} is no sample. Remove that line, and it is sampled again.") from None
     return ids
+
+
+def discard_samples(folder: Path) -> None:
+    """Of a folder that is ours: the samples, and the scores and pairs that were made of them."""
+    if (folder / "votes.jsonl").exists():
+        raise UserError(
+            f"{folder} holds votes, which would lose their samples. Use a new out_dir, or move votes.jsonl."
+        )
+    clips = [path for path in folder.glob("*_*.*") if re.fullmatch(r"\d{5,}_\d{3,}\.(wav|npy)", path.name)]
+    ranked = [folder / "pairs.jsonl", folder / "scores.jsonl"] if is_ours(folder / "scores.jsonl") else []
+    for path in (*ranked, *clips, folder / "samples.jsonl"):
+        path.unlink(missing_ok=True)
 
 
 def prompt_groups(samples: Iterable[Sample]) -> list[list[int]]:

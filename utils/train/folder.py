@@ -12,8 +12,9 @@ from utils.files import VERSIONED, checked, is_ours, read_json, refuse_to_replac
 from utils.identity import differences
 from utils.train.checkpoints import saved_steps
 
-_FORMAT = 1
+FORMAT = 2  # of config.json; 1 had no began_in_format, configs or given
 PRELOADED = "preloaded"  # the run's own copy of the model that it starts from
+STOP_NOTE = ".stopped"  # holds the signal on which a rank has left during the report
 _OUTPUTS = (
     "summary.json",
     "checkpoints",
@@ -26,7 +27,10 @@ _OUTPUTS = (
     "tensorboard",
     "progress.json",
     "environment.json",
+    "calibration.json",
+    STOP_NOTE,
 )
+_OF_ITS_END = ("summary.json", "model", "report.html", "calibration.json", STOP_NOTE)
 FINISHED = ("complete", "early_stopped")
 _WAYS_OUT = "Use a new out_dir, or add --overwrite=True to discard that run."
 
@@ -42,19 +46,22 @@ class RunRecord:
     started_from: dict[str, Any] | None
     identity: dict[str, Any]
     hub_revisions: dict[str, str] = field(default_factory=dict)
+    began_in_format: int = 1
+    configs: list[str] | None = None  # the shipped ones that its commands have named; None: unknown
+    given: list[str] = field(default_factory=list)  # in order
 
 
 class RunFolder:
     """Used by the main rank alone. Only `begin` and `write_summary` change anything."""
 
-    def __init__(self, path: Path, more_files: tuple[str, ...] = ()) -> None:
-        self.path, self._outputs = path, (*_OUTPUTS, *more_files)
+    def __init__(self, path: Path) -> None:
+        self.path = path
 
     def saved_run(self) -> RunRecord | None:
         path = self.path / "config.json"
         if not is_ours(path, VERSIONED + b'.*"run":'):
             return None
-        return checked(RunRecord, read_json(path, _FORMAT)["run"], path)
+        return checked(RunRecord, read_json(path, FORMAT)["run"], path)
 
     def kept_run(self, overwrite: bool) -> RunRecord | None:
         """The saved run, unless it has nothing to lose or is to be discarded."""
@@ -70,7 +77,7 @@ class RunFolder:
     ) -> RunRecord | None:
         """The record of the run that this command goes on with. None if it starts the `new` one."""
         if self.saved_run() is None:
-            refuse_to_replace(self.path / name for name in (*self._outputs, "config.json"))
+            refuse_to_replace(self.path / name for name in (*_OUTPUTS, "config.json"))
         if resume is True and not self._has_checkpoint():
             raise UserError(f"resume=True, but {self.path} has no checkpoint. Check out_dir, or use --resume=auto.")
         saved = self.kept_run(overwrite)
@@ -90,20 +97,23 @@ class RunFolder:
             raise UserError(f"{self.path} holds a run with other settings: {changes}. {ways_out}")
         if not (self._has_checkpoint() or (self.path / "model").exists()):  # it died before its first checkpoint
             return None
-        return replace(new, id=saved.id, decay_iters=decay_iters)
+        configs = None if saved.configs is None else sorted({*saved.configs, *(new.configs or ())})
+        return replace(
+            new, id=saved.id, decay_iters=decay_iters, began_in_format=saved.began_in_format, configs=configs
+        )
 
     def is_complete(self, n_steps: int) -> bool:
         saved = self.saved_run()
         return saved is not None and saved.n_steps == n_steps and has_finished(self.path)
 
     def begin(self, record: RunRecord, resumes: bool, settings: Mapping[str, Any], environment: dict[str, Any]) -> None:
-        for name in ["summary.json"] if resumes else self._outputs:
+        for name in _OF_ITS_END if resumes else _OUTPUTS:
             remove(self.path / name)
-        write_json(self.path / "config.json", {"format": _FORMAT, **settings, "run": asdict(record)})
-        write_json(self.path / "environment.json", {"format": _FORMAT, **environment})
+        write_json(self.path / "config.json", {"format": FORMAT, **settings, "run": asdict(record)})
+        write_json(self.path / "environment.json", {"format": 1, **environment})
 
     def write_summary(self, summary: dict[str, Any]) -> None:
-        write_json(self.path / "summary.json", {"format": _FORMAT, **summary})
+        write_json(self.path / "summary.json", {"format": 1, **summary})
 
     def _has_checkpoint(self) -> bool:
         return bool(saved_steps(self.path / "checkpoints"))

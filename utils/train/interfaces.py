@@ -117,4 +117,3 @@ class Task:
     is_likelihood: bool  # whether the loss is a cross-entropy, and so has a perplexity
     is_online: bool = False  # it samples its rows, so validation is slow and gives a reward in place of a loss
     spike_floor: float = 0.0  # a loss near 0 jumps by large factors, so it counts as at least this
-    more_files: tuple[str, ...] = ()  # that the trainer itself writes in the run folder

@@ -17,6 +17,7 @@ class Progress:
     n_cropped_tokens: int = 0
     best_loss: float | None = None
     best_iter: int | None = None
+    n_judging_rows: int | None = None  # on which best_loss was measured
     gain_loss: float | None = None  # the last full validation loss that early stopping took for a gain
     gain_epoch: int = 0
     # Losses are sums, so this starts far below GradScaler's value, and is folded into the step's one division.

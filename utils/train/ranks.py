@@ -19,7 +19,7 @@ from utils.train.watchdog import end_with_the_others
 _T = TypeVar("_T")
 _STEP_TIMEOUT = timedelta(minutes=30)
 _CONTROL_TIMEOUT = timedelta(hours=24)  # ranks wait here while one hashes or copies; a dead one is noticed at once
-_LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe")
+LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe")
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class Ranks:
 
 @contextmanager
 def join_ranks(device: str, master_addr: str | None, master_port: int | None, timeout: float) -> Iterator[Ranks]:
-    rank, size, local_rank, node = _place()
+    rank, size, local_rank, node = place()
     if size == 1:
         yield Ranks(pick_device(device, local_rank))
         return
@@ -114,7 +114,7 @@ def join_ranks(device: str, master_addr: str | None, master_port: int | None, ti
             yield ranks
             ranks.gather(None)
         except RuntimeError as error:
-            if not _LOST_PEER.search(str(error)):
+            if not LOST_PEER.search(str(error)):
                 raise
             # A traceback from every bystander would bury the one that matters.
             raise SystemExit(f"rank {rank} of {size} stops, because another rank failed or was killed") from None
@@ -139,7 +139,7 @@ def _form_groups(ranks: Ranks, store: dist.Store, node: int) -> Ranks:
     return ranks
 
 
-def _place() -> tuple[int, int, int, int]:
+def place() -> tuple[int, int, int, int]:
     """Rank, size, local rank and node. Under srun plus torchrun, torchrun's variables win."""
     if "RANK" in os.environ:
         names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "GROUP_RANK")

@@ -3,22 +3,25 @@
 import gc
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
 
 from utils.errors import UserError
 from utils.train import hardware
+from utils.train.folder import STOP_NOTE
 from utils.train.interfaces import Task
 from utils.train.meters import Speed
 from utils.train.optimizer import Optimizer
 from utils.train.parallel import ParallelModel
 from utils.train.plan import Plan
 from utils.train.progress import Progress
-from utils.train.ranks import Ranks
+from utils.train.ranks import LOST_PEER, Ranks
 from utils.train.recorder import Recorder
 from utils.train.saver import Saver
 from utils.train.signals import Interrupted, StopSignals
@@ -63,17 +66,18 @@ class Run:
         self.recorder.begin(self._progress.iter)
         if self.spike_factor and not self.recorder.resumes:
             self.saver.save(self._progress)  # something to roll back to
-        try:
-            yield from self._train(measure)
-        except Interrupted:
-            if self._progress.iter:
-                self.saver.save(self._progress)
-            raise
+        self._measure_best_again(measure)
+        yield from self._train(measure)
         self._finish(measure)
 
     def stop_if_asked(self) -> None:
         """For long work before the first step. Every rank must call this together."""
         self.signals.stop_if_asked(self.ranks)
+
+    def unless_stopped(self, work: Callable[[], None]) -> None:
+        """For each rank's own work before an update, such as a reward, which may hang. All must call this together."""
+        self.ranks.each(partial(self.signals.unless_stopped, work))
+        self.stop_if_asked()
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -81,13 +85,17 @@ class Run:
         gc.freeze()
         gc.disable()
         try:
-            with self._cleanup:
+            with self._cleanup, self._saving_on_a_stop():
                 yield
+                self.stop_if_asked()  # a rank that has left during the report is missed here
         except Interrupted:
             self._record_interruption()
             self.ranks.gather(None)  # a launcher kills the rest when the first rank exits
             raise
         except Exception as error:
+            if LOST_PEER.search(str(error)) and self._stop_note.exists():
+                self._record_interruption()
+                raise Interrupted(int(self._stop_note.read_text())) from None
             self.recorder.end("failed", self._progress, self._epochs, str(error))
             raise
         else:
@@ -95,6 +103,15 @@ class Run:
         finally:
             gc.enable()
             gc.unfreeze()
+
+    @contextmanager
+    def _saving_on_a_stop(self) -> Iterator[None]:
+        try:
+            yield
+        except Interrupted:
+            if self.recorder.has_begun and self.optimizer and self._progress.iter:
+                self.saver.save(self._progress)
+            raise
 
     def _train(self, measure: Measure) -> Iterator[Step]:
         n_steps, train = self.plan.n_steps, self.task.data.train
@@ -187,6 +204,16 @@ class Run:
             self._has_stalled = self.validation.has_stalled(row, progress, int(self._epochs))
         return row
 
+    def _measure_best_again(self, measure: Measure) -> None:
+        """If eval_iters has changed, the loss to beat is one of other rows."""
+        best, n_rows = self.recorder.folder.path / "best", self.validation.n_judging_rows
+        is_stale = self._progress.best_loss is not None and self._progress.n_judging_rows != n_rows
+        self._progress.n_judging_rows = None if is_stale else n_rows
+        if is_stale and self.ranks.on_main(best.exists):
+            self.model.load(self.task.model.read(best), with_frozen=False)
+            loss = self.validation.judging_loss(measure)
+            self._progress = replace(self.saver.restore(), best_loss=loss, n_judging_rows=n_rows)
+
     def _finish(self, measure: Measure) -> None:
         progress, best = self._progress, self.recorder.folder.path / "best"
         self.saver.save(progress)  # first: the last validation can take longer than a job has left
@@ -209,8 +236,19 @@ class Run:
     def _stop_at_once_from_now(self) -> None:
         """All that is left is the trainer's report, which the same command can make again."""
         self.stop_if_asked()
-        self.signals.last_words = self._record_interruption
-        self._cleanup.callback(setattr, self.signals, "last_words", None)
+        self._cleanup.callback(self.signals.exit_at_once, None)
+        self.signals.exit_at_once(self._leave)
+
+    def _leave(self, signal_number: int) -> None:
+        """The other ranks may lose this one before they have a signal of their own. The note tells them why."""
+        own = self._stop_note.with_name(f"{STOP_NOTE}.{self.ranks.rank}")
+        own.write_text(str(signal_number))
+        own.replace(self._stop_note)
+        self._record_interruption()
+
+    @property
+    def _stop_note(self) -> Path:
+        return self.recorder.folder.path / STOP_NOTE
 
     def _record_interruption(self) -> None:
         self.recorder.end("interrupted", self._progress, self._epochs)

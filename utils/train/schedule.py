@@ -44,6 +44,10 @@ class Schedule:
         return self.peak / 10 if self.min_lr is None else self.min_lr
 
     @property
+    def ends_at_zero(self) -> bool:
+        return self.floor == 0 < self.peak
+
+    @property
     def warmup(self) -> int:
         if self.warmup_ratio is None:
             return self.warmup_iters

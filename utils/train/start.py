@@ -16,7 +16,7 @@ from utils.errors import UserError
 from utils.files import sole_writer
 from utils.train import hardware
 from utils.train.checkpoints import Checkpoints
-from utils.train.folder import RunFolder, RunRecord, is_restart
+from utils.train.folder import FORMAT, RunFolder, RunRecord, is_restart
 from utils.train.interfaces import Task
 from utils.train.logger import Logger
 from utils.train.muon import Muon
@@ -25,6 +25,7 @@ from utils.train.parallel import ParallelModel, compiles, unsharded_weights
 from utils.train.plan import Plan, make_plan
 from utils.train.ranks import Ranks
 from utils.train.recorder import Recorder
+from utils.train.resuming import shipped_configs
 from utils.train.run import Run
 from utils.train.saver import Saver
 from utils.train.signals import StopSignals
@@ -87,13 +88,16 @@ def _memory_estimate(task: Task, plan: Plan, ranks: Ranks, grad_checkpointing: b
 
 def _recorder(config: Config, ranks: Ranks, task: Task, plan: Plan) -> Recorder:
     """For the run that the folder holds, or for a new one."""
-    folder = RunFolder(Path(config.out_dir), task.more_files)
+    folder = RunFolder(Path(config.out_dir))
     new = RunRecord(
         n_steps=plan.n_steps,
         decay_iters=plan.schedule.decay_iters,
         started_from=task.preloaded.record if task.preloaded else None,
         identity=plan.identity,
         hub_revisions=dict(hub.revisions),
+        began_in_format=FORMAT,
+        configs=list(shipped_configs(config)),
+        given=list(config.given),
     )
     has_own_decay = config.lr_decay_iters is not None
     resumed = ranks.on_main(
@@ -105,7 +109,16 @@ def _recorder(config: Config, ranks: Ranks, task: Task, plan: Plan) -> Recorder:
     if config.eval_only and not resumed and not task.preloaded:
         raise UserError(f"eval_only finds no run in {folder.path}. Check out_dir, or give --preload_checkpoint.")
     record = resumed or new
-    settled = {name: plan.identity.get(name, value) for name, value in config.items()}
+    if plan.schedule.ends_at_zero and record.decay_iters < record.n_steps and not config.eval_only:
+        if has_own_decay:
+            raise UserError(
+                f"With min_lr=0, the rate is zero from lr_decay_iters={record.decay_iters} on, and the run has "
+                f"{record.n_steps} steps. Set --lr_decay_iters={record.n_steps}."
+            )
+        ranks.say(f"The schedule had come down to zero, so it now ends at step {record.n_steps:,}.")
+        record = replace(record, decay_iters=record.n_steps)
+    plain = {name: value for name, value in plan.identity.items() if not isinstance(value, dict)}
+    settled = {name: plain.get(name, value) for name, value in config.items()}
     logger = Logger(folder.path, plan.n_steps, config.csv_log, config.tensorboard_log)
     start_wandb = partial(
         logger.start_wandb,

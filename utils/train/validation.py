@@ -41,6 +41,15 @@ class Validation:
         row = self._subset(measure)
         return row | self.full(measure, row) if is_full else row
 
+    @property
+    def n_judging_rows(self) -> int:
+        """Those that choose best/."""
+        n_rows = len(self.data.val["val"])
+        return n_rows if self.patience else min(n_rows, self.subset_size or n_rows)
+
+    def judging_loss(self, measure: Measure) -> float:
+        return self._loss(self._losses(measure, self.data.val["val"], "val", self.n_judging_rows), "val")
+
     def is_best(self, row: Mapping[str, float], progress: Progress) -> bool:
         """If it is, `progress` records that."""
         loss = self._loss(row, "full_val" if self.patience else "val")

@@ -16,7 +16,8 @@ from utils.errors import UserError
 from utils.files import fingerprint
 from utils.nn.drafts import Request
 from utils.nn.generation import Sampler
-from utils.nn.sampling import Sampling
+from utils.nn.rounding import rounded
+from utils.nn.sampling import Sampling, published_sampling
 from utils.prepare.prompts import Prompt
 from utils.rewards.samples import Sample
 from utils.vision.adapted import AdaptedCollator
@@ -54,13 +55,21 @@ class Answerer:
         opened = open_vision_model(path, Config(checkpoint=str(path), seed=0))
         self.model, self.collator, self.hash_weights = opened.model, opened.collator, opened.hash_weights
         self._caption_prompt = opened.caption_prompt
+        self._dtype = getattr(torch, dtype)
         if read := opened.weight_of:
-            weights = {name: read(name, weight.shape).float() for name, weight in self.model.named_parameters()}
+            weights = {
+                name: rounded(read(name, weight.shape), self._dtype).float()
+                for name, weight in self.model.named_parameters()
+            }
             self.model.load_state_dict(weights, assign=True)
         self.model.to(device).float().eval()
         self.source, self._device = {"sampled_from": str(path.resolve())}, device
-        self._dtype = getattr(torch, dtype)
         self._autocast = partial(torch.autocast, device.type, self._dtype, enabled=dtype != "float32")
+
+    @property
+    def published_sampling(self) -> dict[str, Any]:
+        is_public = isinstance(self.collator, AdaptedCollator)
+        return published_sampling(self.model.tuned.generation_config.to_diff_dict()) if is_public else {}  # type: ignore[operator,union-attr]
 
     def requests(self, prompts: Sequence[Prompt], say: Callable[[str], None]) -> list[Scene]:
         scenes = []
@@ -141,9 +150,10 @@ class Answerer:
         inputs, tuned = self.collator.inputs(scene._replace(sides=[]))[0].to(self._device), self.model.tuned
         draws = {"temperature": sampling.temperature, "top_k": sampling.top_k or 0, "top_p": sampling.top_p}
         options = {"do_sample": True, **draws} if sampling.temperature else {"do_sample": False}
+        penalty = {"repetition_penalty": sampling.repetition_penalty}
         torch.manual_seed(int(fingerprint(seed)[:15], 16))
         with self._autocast():
-            ids = tuned.generate(**inputs, **options, repetition_penalty=1.0, max_new_tokens=limit)  # type: ignore[operator,union-attr]
+            ids = tuned.generate(**inputs, **options, **penalty, max_new_tokens=limit)  # type: ignore[operator,union-attr]
         ids, tokenizer = ids[0, inputs["input_ids"].shape[1] :].tolist(), self.collator.processor.tokenizer
         is_cut = len(ids) == limit and ids[-1] not in tokenizer.added_tokens_decoder
         return tokenizer.decode(ids, skip_special_tokens=True).strip(), is_cut

@@ -61,6 +61,11 @@ class Collator(ABC):
             )
         return encoded
 
+    def has_equal_sides(self, scene: Encoded) -> bool:
+        """Whether a pair's sides differ only past the block."""
+        first, *others = self._rows(scene, 0)
+        return first.is_cut and any(np.array_equal(first.targets, other.targets) for other in others)
+
     def _rows(self, scene: Encoded, number: int) -> list[Row]:
         """One for each side. Only the assistant's turns are scored, and a long row loses its end."""
         rows = []

@@ -1,6 +1,7 @@
 """Check every scene once, index it, and serve batches of the training and validation rows."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -10,16 +11,19 @@ from typing import Any
 import funcy
 import numpy as np
 
+from utils.data.misfits import tell_of_left_out
 from utils.data.order import shuffled
 from utils.data.row_store import Entry, RowStore, open_store
 from utils.errors import UserError
-from utils.prepare.splitting import group_of, hold_out_groups, warn_of_pooled_files
+from utils.prepare.splitting import group_of, hold_out_groups
 from utils.progress_bar import progress_bar
 from utils.vision.batch import Collator, VisionBatch
 from utils.vision.media import Media
 from utils.vision.scenes import Scene, SceneReader
 
 _THREADS = min(8, os.cpu_count() or 1)  # pillow and FFmpeg release the GIL
+_VAL, _TEST = 1, 2  # in the index; 0 is train
+_EQUAL_SIDES = "equal sides"
 _N_NAMED = 10  # of the skipped rows
 
 
@@ -76,17 +80,25 @@ class Scenes:
 
 def open_scenes(
     sources: list[Path],
+    named_splits: dict[Path, str],
     reader: SceneReader,
     collator: Collator,
     model_settings: Any,
     paired: bool,
     skip_broken: bool,
     val_fraction: float,
+    checks_rows: bool,
     cache: Path | None,
     say: Callable[[str], None],
 ) -> dict[str, Scenes]:
     """`model_settings` stands for all that decides a scene's length."""
     root = sources[0].absolute().parent
+
+    parts = {"val": _VAL, "test": _TEST if checks_rows else _VAL}
+
+    def scenes_of(source: Path) -> Iterator[tuple[str, Scene]]:
+        for origin, scene in reader.read(source):
+            yield origin, scene._replace(split=scene.split or named_splits.get(source))
 
     def check(item: tuple[str, Scene]) -> tuple[Entry, str | None]:
         origin, scene = item
@@ -94,36 +106,48 @@ def open_scenes(
         if paired and len(scene.sides) != 2:
             raise UserError(f"{origin}: DPO needs chosen and rejected replies. Give pairs, or leave out dpo=True.")
         try:
-            n_frames = collator.encode(scene).n_frames
+            encoded = collator.encode(scene)
         except UserError as error:
             if not skip_broken:
                 raise UserError(f"{origin}: {error} --skip_broken=True leaves such rows out.") from None
             return Entry(None, files=files), f"{origin}: {error}"
+        if paired and checks_rows and collator.has_equal_sides(encoded):
+            return Entry(None, files=files), _EQUAL_SIDES
         contents = [one.checksum() for one in scene.media]
         media = [one._replace(file=_seen_from(root, one.file)) for one in scene.media]
         row = {"media": media, "contents": contents, "prompt": scene.prompt, "sides": scene.sides[-1 - paired :]}
-        return Entry(row, (scene.split == "val", group_of(str(contents or scene.prompt)), n_frames), files), None
+        return Entry(
+            row, (parts.get(scene.split or "", 0), group_of(str(contents or scene.prompt)), encoded.n_frames), files
+        ), None
 
     def read(notes: dict[str, Any]) -> Iterator[Entry]:
-        notes |= {"n_skipped": 0, "skipped": []}
+        notes |= {"n_skipped": 0, "skipped": [], "n_equal": 0}
         with ThreadPoolExecutor(_THREADS) as pool:
-            items = progress_bar(funcy.mapcat(reader.read, sources), "checking", "rows")
+            items = progress_bar(funcy.mapcat(scenes_of, sources), "checking", "rows")
             for entry, problem in funcy.cat(pool.map(check, some) for some in funcy.chunks(64, iter(items))):
-                notes["n_skipped"] += bool(problem)
-                notes["skipped"] += [problem] if problem and len(notes["skipped"]) < _N_NAMED else []
+                if problem == _EQUAL_SIDES:
+                    notes["n_equal"] += 1
+                elif problem:
+                    notes["n_skipped"] += 1
+                    notes["skipped"] += [problem] if len(notes["skipped"]) < _N_NAMED else []
                 yield entry
 
     depends_on = [vars(reader), vars(collator.framing), collator.block_size, model_settings, paired, skip_broken]
-    depends_on.append("whole messages")  # an index from before they were read has lost their weights and calls
-    store = open_store(cache, sources, depends_on, ["is_val", "group", "n_frames"], read)
+    depends_on += [checks_rows, *named_splits.values()]
+    store = open_store(cache, sources, depends_on, ["part", "group", "n_frames"], read)
     if n_skipped := store.notes["n_skipped"]:
-        say("\n  ".join([f"warning: skipped {n_skipped:,} broken rows, among them:", *store.notes["skipped"]]))
-    is_val = store.index["is_val"] > 0
-    has_frames = store.index["n_frames"] > 0
+        say("\n  ".join([f"skipped {n_skipped:,} broken rows, among them:", *store.notes["skipped"]]))
+    n_equal = store.notes["n_equal"]
+    causes = +Counter({f"would have equal sides at block_size={collator.block_size}": n_equal})
+    tell_of_left_out(causes, len(store) + n_equal, "pairs", "Raise block_size.", say)
+    groups, has_frames = store.index["group"], store.index["n_frames"] > 0
+    is_val, is_test = store.index["part"] == _VAL, store.index["part"] == _TEST
+    is_used = ~np.isin(groups, groups[is_test])
+    if is_test.any():
+        say(f"{is_test.sum():,} test rows, and {(~is_used & ~is_test).sum():,} with the same media, are kept out")
     if not is_val[has_frames if has_frames.any() else ...].any():  # held-out text says nothing about seeing
-        warn_of_pooled_files(sources, say)
-        is_val |= hold_out_groups(store.index["group"], val_fraction)
-    members = {"train": ~is_val, "val": is_val}
+        is_val[is_used] |= hold_out_groups(groups[is_used], val_fraction)
+    members = {"train": is_used & ~is_val, "val": is_used & is_val}
     return {split: Scenes(store, root, collator, split, np.flatnonzero(rows)) for split, rows in members.items()}
 
 

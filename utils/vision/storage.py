@@ -38,7 +38,7 @@ from utils.vision.encoder import EncoderConfig, dinov2_weight
 from utils.vision.foveated import Foveated, FoveatedCollator, FoveatedConfig
 from utils.vision.media import Framing
 
-_BLOCK_SIZE = 2048
+_LEAST_BLOCK_SIZE = 2048  # beside a language model of our own, which states no limit
 _PIXELS = {"max_pixels_single": 512 * 512, "max_pixels_sequence": 256 * 256}
 _ONLY_FOVEATED = [field.name for field in fields(FoveatedConfig)]
 _ONLY_FOVEATED += ["dino", "llm", "image_size", "lambda_coarse", "freeze_dino", "freeze_llm", "tuned_parts"]
@@ -100,7 +100,8 @@ def _open_foveated(path: Path | None, config: Config) -> Opened:
         stored = open_model(find_model(config.llm, "llm")).merged()
     if stored.config.audio_streams or not stored.processor.tokenizer:
         raise UserError(f"{stored.path} is no text model with a tokenizer. Try --llm=HuggingFaceTB/SmolLM2-135M.")
-    framing, block_size = _framing(card, config), config.get("block_size") or card.get("block_size", _BLOCK_SIZE)
+    context = stored.config.max_position_embeddings or max(stored.config.block_size, _LEAST_BLOCK_SIZE)
+    framing, block_size = _framing(card, config), config.get("block_size") or card.get("block_size", context)
     llm_config = replace(stored.config, block_size=block_size, dropout=0.0)
     with torch.device("meta"):
         model = Foveated(own, encoder, GPT(llm_config))
@@ -168,7 +169,8 @@ def _open_adapted(path: Path, config: Config) -> Opened:
     if missing := sorted(loading["missing_keys"]):  # which transformers would draw at random
         raise UserError(f"{base} has no weights for {', '.join(missing[:4])}. Restore it from a copy.")
     pixels, framing = _PIXELS | config.over(card, _PIXELS), _framing(card, config)
-    block_size = config.get("block_size") or card.get("block_size", _BLOCK_SIZE)
+    context = model_config.get_text_config().max_position_embeddings
+    block_size = config.get("block_size") or card.get("block_size", context)
     settings = {**pixels, **asdict(framing), "block_size": block_size}
     if adapter:
         settings |= {"lora_r": adapter.r, "lora_alpha": adapter.alpha, "lora_targets": list(adapter.targets)}

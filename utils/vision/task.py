@@ -10,8 +10,10 @@ from utils.data.row_store import DEFAULT_CACHE
 from utils.errors import UserError
 from utils.nn.preloading import find_preloaded
 from utils.prepare.fields import renames_of
+from utils.prepare.split_names import splits_of_files
 from utils.train.interfaces import Task, TaskData, TaskModel
 from utils.train.ranks import Ranks
+from utils.train.resuming import checks_rows
 from utils.vision.examples import Scenes, open_scenes
 from utils.vision.foveated import Foveated
 from utils.vision.scenes import FIELDS, SceneReader, find_sources
@@ -20,7 +22,16 @@ from utils.vision.storage import open_vision_model
 # A resumed run compares what these lead to, or they change no update.
 _NOT_COMPARED = frozenset(
     (
-        *("data_dir", "text_data", "columns", "encoding", "skip_broken", "cache_dir", "model_cache_loss_name"),
+        *(
+            "data_dir",
+            "text_data",
+            "columns",
+            "encoding",
+            "skip_broken",
+            "split_by_name",
+            "cache_dir",
+            "model_cache_loss_name",
+        ),
         *("preload_checkpoint", "dino", "llm", "image_size", "max_total_frames", "tuned_parts"),
     )
 )
@@ -36,6 +47,8 @@ class VisionInputs:
 
 def open_vision_inputs(config: Config, ranks: Ranks) -> VisionInputs:
     sources = find_sources(config.data_dir, "data_dir")
+    is_checked = checks_rows(config)
+    named = splits_of_files(sources) if config.split_by_name and is_checked else {}
     sources += find_sources(config.text_data, "text_data") if config.text_data else []
     preloaded = find_preloaded(
         config.preload_checkpoint, Path(config.out_dir), config.overwrite, config.preload_optimizer, ranks
@@ -44,12 +57,14 @@ def open_vision_inputs(config: Config, ranks: Ranks) -> VisionInputs:
     model, cache = opened.model, Path(config.cache_dir or DEFAULT_CACHE)
     splits = open_scenes(
         sources,
+        named,
         SceneReader(opened.caption_prompt, config.encoding, renames_of(config.columns, FIELDS)),
         opened.collator,
         opened.settings,
         config.dpo,
         config.skip_broken,
         config.val_fraction,
+        is_checked,
         None if config.dry_run else cache,
         ranks.say,
     )
