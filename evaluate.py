@@ -238,7 +238,7 @@ def _on_samples(models: dict[str, LoadedModel], folder: Path, ranks: Ranks) -> t
     clips = {}
     jobs = [(i, k) for i in range(len(listed)) for k in range(num_samples)]
     for name, model in models.items():
-        requests = model.requests(listed, ranks.say, cut_prompts, by_sentence)
+        requests = model.requests(listed, partial(ranks.say, file=sys.stderr), cut_prompts, by_sentence)
         sample = partial(model.sample, listed, requests, sampling=sampling, seed=seed, batch_size=batch_size)
         clips[name] = judge(name, model, sample, jobs)
     results = {"side_by_side": side_by_side(*clips.values()) if baseline else mean_rewards(clips["checkpoint"])}

@@ -4,6 +4,7 @@ $ python export.py --checkpoint=out/smollm_sigmoid_beta0.1 --out_dir=out/exporte
 $ python export.py --checkpoint=out/pretrain --out_dir=out/exported --format=pt
 """
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Literal
 
@@ -25,9 +26,7 @@ from utils.nn.rounding import rounded
 checkpoint: str | None = None  # a run or model folder, a .pt file, or a hub id
 out_dir: str = "out/exported"  # the folder to write; a .pt goes into it as model.pt, unless this ends in .pt
 format: Literal["transformers", "pt"] | None = None  # None: pt if out_dir ends in .pt, and else transformers
-dtype: Literal["auto", "float32", "bfloat16", "float16"] = (
-    "auto"  # of the weights; auto is float32; 16 bits round at random
-)
+dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # of the weights; auto is float32
 overwrite: bool = False  # replace an earlier export
 
 config = configure(globals())
@@ -49,7 +48,9 @@ def main() -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     precision = getattr(torch, "float32" if dtype == "auto" else dtype)
     place = target.resolve()
-    with FileLock(place.with_name(f".{place.name}.lock")):  # a second export waits, and then finds this one
+    lock = place.with_name(f".{place.name}.lock")
+    with FileLock(lock), ExitStack() as cleanup:  # a second export waits, and then finds this one
+        cleanup.callback(lock.unlink, missing_ok=True)
         _check_target(target, stored.path)
         weights = {name: rounded(stored.tensor(name), precision) for name in stored.entries}
         with atomic(place) as draft:

@@ -65,9 +65,7 @@ columns: dict[str, str] | None = None  # for other field names: prompt=query,cho
 skip_bad_rows: bool = False  # go on past a bad row, and list it in bad_rows.jsonl
 val_fraction: Share = 0.1  # held out for validation, unless the rows have a split column
 split_by_name: bool = True  # hold out files and folders named val or test
-group_by: str | None = (
-    None  # rows that share this column's value stay in one split, such as speaker or file_name; None: their prompt
-)
+group_by: str | None = None  # rows that share this column's value, such as speaker, share a split; None: the prompt
 seed: Whole = 1337  # of the split, the codec and the demo
 # machines
 workers: Count | None = None  # of each rank; None: one for each of its cores

@@ -45,7 +45,8 @@ def _write_pairs(source: Path, path: Path, model: Path) -> None:
 
 def _ours(model: Path, pairs: Path, work: Path, dtype: str) -> _Result:
     """TRL makes no report and tries no largest batch, so neither do we. We do write a checkpoint besides the model."""
-    prepared = timed(command("prepare_memmap.py", input=pairs, like=model, out_dir=work / "data", val_fraction=0))
+    as_in_trl: dict[str, Any] = {"chat": False, "val_fraction": 0}  # which takes strings as they are
+    prepared = timed(command("prepare_memmap.py", input=pairs, like=model, out_dir=work / "data", **as_in_trl))
     flags = """--gradient_accumulation_steps=1 --shuffle_data=False --learning_rate=1e-6 --lr_schedule=constant
         --warmup_iters=0 --beta2=0.999 --log_interval=1 --report=False --memory_check=False""".split()  # noqa: SIM905
     places: dict[str, Any] = {"preload_checkpoint": model, "data_dir": work / "data", "out_dir": work / "run"}

@@ -25,7 +25,8 @@ def _voices(speech: Path, work: Path) -> None:
         for clip in real_clips(speech, range(5, 50))
     ]
     write_jsonl(work / "clips.jsonl", rows)
-    run_script("prepare_memmap.py", input=work / "clips.jsonl", out_dir=work / "clips", val_fraction=0.03)
+    splitting: dict[str, Any] = {"val_fraction": 0.03, "group_by": "file_name"}
+    run_script("prepare_memmap.py", input=work / "clips.jsonl", out_dir=work / "clips", **splitting)
     run_script("train_pretrain.py", "config/pretrain_voices.py", data_dir=work / "clips", out_dir=work / "voices")
     rng, references = random.Random(0), real_clips(speech, range(5))
     prompts = [

@@ -24,7 +24,7 @@ _JUDGED: dict[str, Any] = {"temperature": 0.85, "coarse_temperature": 0.15, "max
 _METHODS = {
     "grpo": ["--objective=grpo"],
     "ipo": ["--objective=ipo", "--pairs_per_prompt=None", "--dpo_beta=0.5"],
-    "sigmoid": ["--objective=sigmoid", "--pairs_per_prompt=None", "--dpo_beta=2"],
+    "sigmoid": ["--objective=sigmoid", "--pairs_per_prompt=None", "--dpo_beta=2", "--logp_reduction=mean"],
     "sft": ["--objective=sft", "--pairs_per_prompt=2", "--learning_rate=3e-4"],
     "shuffled": ["--objective=grpo", f"--reward={Path(__file__).with_name('chance.py')}:score", "--asr_choices=None"],
 }

@@ -14,6 +14,7 @@ import sys
 from pathlib import Path
 
 from bench.common import run_script
+from utils.files import write_jsonl
 
 
 def _write_inputs(speech: Path, work: Path) -> None:
@@ -32,7 +33,8 @@ def _write_inputs(speech: Path, work: Path) -> None:
         sides = {"chosen_audio": clip["file_name"], "rejected_audio": rng.choice(others)}
         pairs.append({"prompt": clip["text"], **sides, "split": clip["split"]})
     for name, rows, left_out in (("clips", clips, "test"), ("pairs", pairs, "test"), ("test_pairs", pairs, "val")):
-        (work / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows if row["split"] != left_out))
+        kept = (row for row in rows if row["split"] != left_out)  # a trainer measures only what is called val
+        write_jsonl(work / f"{name}.jsonl", (row | {"split": row["split"].replace("test", "val")} for row in kept))
 
 
 def main() -> None:

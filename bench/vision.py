@@ -31,7 +31,10 @@ def _rows(folder: Path) -> _Rows:
 def _train(run: Path, *configs: str, rows: _Rows | None = None, **settings: Any) -> list[dict[str, float]]:
     if rows:
         settings["data_dir"] = run.with_suffix(".jsonl")
-        write_jsonl(settings["data_dir"], rows)
+        # The test photos are watched as val. They choose nothing, since it is the last model that is judged.
+        write_jsonl(
+            settings["data_dir"], (row | {"split": "val"} if row.get("split") == "test" else row for row in rows)
+        )
     start = time.perf_counter()
     run_script("train_vlm.py", *(f"config/{name}.py" for name in configs), out_dir=run, **settings)
     print(f"RESULT {run.name}: trained in {(time.perf_counter() - start) / 60:.1f} minutes", flush=True)
@@ -94,11 +97,11 @@ def _videos(videos: _Rows, work: Path) -> None:
         settings["preload_checkpoint"] = run
 
 
-def _lora(folder: Path, photos: _Rows, work: Path) -> None:
+def _lora(photos: _Rows, work: Path) -> None:
     """The untuned model can't know the classes' names, so a control lists them in its question."""
     question, dtype = "Name the grocery item in a word or two.", fast_dtype()
     listing = f"Which of these is shown: {', '.join(sorted({row['label'] for row in photos}))}? Give just its name."
-    both: dict[str, Any] = {"data_dir": folder, "caption_prompt": question, "eval_iters": 2, "full_validation": False}
+    both: dict[str, Any] = {"rows": photos, "caption_prompt": question, "eval_iters": 2, "full_validation": False}
     logged = _train(work / "lora_a", "vlm_lora_a", **both, dtype=dtype, learning_rate=1e-3)
     _show("stage A", logged, "val/loss")
     _train(work / "lora_0", "vlm_lora_a", **both, dtype=dtype, max_iters=0, report=False)
@@ -116,14 +119,14 @@ def main() -> None:
     for job in sys.argv[3:] or ("fine", "coarse", "stages", "videos", "lora"):
         match job:
             case "fine" | "coarse":
-                _train(work / job, "vlm_photos", data_dir=folder, coarse_only=job == "coarse")
+                _train(work / job, "vlm_photos", rows=photos, coarse_only=job == "coarse")
                 _accuracy(work / job, job, test)
             case "stages":
                 _stages(photos, work)
             case "videos":
                 _videos(_rows(folder / "videos"), work)
             case "lora":
-                _lora(folder, photos, work)
+                _lora(photos, work)
             case _:
                 sys.exit(__doc__)
         if job == "fine":

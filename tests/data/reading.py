@@ -7,7 +7,7 @@ from utils.data.folder import hash_shards, open_data
 
 
 def prepare(source, out_dir, **settings):
-    run("prepare_memmap.py", input=source, out_dir=out_dir, **settings)
+    run("prepare_memmap.py", input=source, out_dir=out_dir, overwrite=True, **settings)
     return open_data(out_dir, hash_shards(out_dir))
 
 

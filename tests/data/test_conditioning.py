@@ -9,12 +9,13 @@ import torch
 from tests import plain
 from tests.helpers import TINY, metrics, read_jsonl, refused, run, tone, weights, write_jsonl
 from utils.data.conditioning import Chances, Conditioning
+from utils.data.contexts import ARTIST, room_for
 from utils.data.folder import open_data
 from utils.data.links import read_artists, read_originals
 from utils.data.row_layout import RowLayout, undo_delay
 from utils.data.staging import stage_share
 from utils.gpt.storage import open_model
-from utils.prepare.splitting import hold_out
+from utils.prepare.splitting import hold_out, joined_by
 
 END, FILLER, PLACES = 16, 17, np.arange(24)
 
@@ -24,7 +25,7 @@ def conditioning(songs, block_size=64, **chances):
     shifts = {"semantic_shift_factor": 2, "coarse_shift_factor": 1}
     layout = RowLayout(**data.streams, **shifts, block_size=block_size, t_text=8, t_audio=block_size - 8)
     links = (read_artists(data, "train"), read_originals(data, "train"))
-    return Conditioning(data.splits["train"], layout, 1, False, Chances(**chances), *links)
+    return Conditioning(data.splits["train"], layout, 1, False, Chances(**chances), *links, takes_any_window=True)
 
 
 def unpack(row, layout):
@@ -150,7 +151,7 @@ def test_with_suppress_text_the_prompts_make_no_difference(songs, pretrain, tmp_
     for name, data in (("a", songs / "data"), ("b", "d")):
         run("train_pretrain.py", **pretrain | {"data_dir": data, "out_dir": name, "suppress_text": True})
     assert metrics(tmp_path / "a") == metrics(tmp_path / "b")
-    assert "reads none" in run("sample.py", checkpoint="a", prompt="tune")
+    assert "reads none" in refused("sample.py", checkpoint="a", prompt="tune")
 
 
 @pytest.fixture(scope="module")
@@ -181,7 +182,7 @@ def test_samples_with_a_reference_become_pairs_that_hold_it(trained, songs, audi
     run("prepare_memmap.py", input="s/pairs.jsonl", out_dir="d", val_fraction=0)
     rows, clips = (open_data(path, "").splits["train"] for path in (tmp_path / "d", songs / "data"))
     for i, sample in enumerate(read_jsonl(tmp_path / "s" / "samples.jsonl")):
-        reference = clips[i // 2].frames[:14].tolist()
+        reference = clips[i // 2].frames[: room_for(ARTIST, open_model(trained / "model").config.max_frames)].tolist()
         assert rows[i ^ 1].frames.tolist() == [*reference, [END] * 3, *sample["codes"]]
         assert rows[i ^ 1].spans[0, 0] == len(reference) + 1
     output = run("sample.py", checkpoint=audio / "run", out_dir="t", original_audio=songs / "000.wav")
@@ -217,5 +218,5 @@ def test_contexts_stay_out_of_a_plan_on_random_rows_and_true_is_not_one(songs, p
 def test_one_large_family_is_never_the_validation_split():
     originals = np.where((np.arange(200) > 0) & (np.arange(200) < 150), 0, -1)
     for seed in range(20):
-        held, _ = hold_out(np.arange(200, dtype=np.uint64), np.zeros(200), originals, 0.1, seed, None)
+        held = hold_out(joined_by(np.arange(200, dtype=np.uint64), originals[:, None]), np.zeros(200), 0.1, seed)
         assert held.sum() == 20 and not held[:150].any()

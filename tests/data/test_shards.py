@@ -105,7 +105,7 @@ def test_a_damaged_data_folder_is_refused_by_name(pretrain, tmp_path):
     (copy / "data_tr.bin").write_bytes(shard[:-2])
     assert "data_tr.bin is missing or isn't" in refused("train_pretrain.py", **pretrain)
     (copy / "data_tr.bin").write_bytes(b"\xff" * len(shard))
-    assert "id 65535" in refused("train_pretrain.py", **pretrain)
+    assert "data_tr.bin is damaged" in refused("train_pretrain.py", **pretrain)
     (copy / "data_tr.bin").write_bytes(shard)
     run("train_pretrain.py", **pretrain)
     manifest = copy / "manifest.json"

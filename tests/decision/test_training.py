@@ -121,12 +121,12 @@ def test_two_spellings_of_a_label_are_refused(decision, tmp_path, twin):
     assert "Spell them alike" in refused("train_decision.py", **decision | {"data_dir": path})
 
 
-def test_empty_states_and_a_forgotten_question_are_pointed_out(decision, tmp_path):
+def test_a_model_keeps_its_question_and_rows_with_neither_it_nor_a_state_are_refused(decision, tmp_path):
     decision["data_dir"] = write_jsonl(tmp_path / "rows.jsonl", [{"text": "", "label": x} for x in ("red", "blue")])
-    output = run("train_decision.py", **decision, question="which colour?")
-    assert "No rows are held out" in output
-    output = run("train_decision.py", data_dir=decision["data_dir"], preload_checkpoint=decision["out_dir"])
-    assert "2 rows have an empty state" in output and "--question='which colour?'" in output
+    assert "2 have no state and no question" in refused("train_decision.py", **decision)
+    assert "No rows are held out" in run("train_decision.py", **decision, question="which colour?")
+    run("train_decision.py", data_dir=decision["data_dir"], preload_checkpoint=decision["out_dir"], out_dir="next")
+    assert json.loads((tmp_path / "next" / "config.json").read_text())["question"] == "which colour?"
 
 
 def test_a_model_that_lacks_a_part_is_refused(decision, tmp_path):
@@ -205,7 +205,7 @@ def test_files_named_as_held_out_are_held_out_unless_a_setting_pools_them(decisi
     decision |= {"data_dir": tmp_path / "in", "dry_run": True}
     report = run("train_decision.py", **decision)
     assert "rows: 12 train, 3 val, 5 test" in report and "held out by their names: dev.jsonl, test.jsonl" in report
-    assert "dev.jsonl is trained on" in run("train_decision.py", **decision, split_by_name=False)
+    assert "rows: 16 train, 2 val, 2 test" in run("train_decision.py", **decision, split_by_name=False)
 
 
 def test_muon_trains_the_encoder(decision):
@@ -236,3 +236,13 @@ def test_accuracy_by_coverage_has_its_worked_values():
     rows = [Scored("choice", [4.0 - i, 0.0], i, [i != 2, i == 2], "a", False) for i in range(4)]
     curves = measures(rows, {})["choice"]["accuracy_by_coverage"]
     assert (curves["probability"]["0.5"], curves["confidence"]["0.5"], curves["confidence"]["0.9"]) == (1, 0.5, 0.75)
+
+
+def test_training_rows_that_are_held_out_too_or_would_be_cut_are_left_out(decision, tmp_path):
+    rows = [{"state": f"red {i}", "label": ("red", "green")[i % 2], "split": "train"} for i in range(24)]
+    rows += [rows[0] | {"split": "test"}, rows[1] | {"split": "val"}]
+    long = rows[0] | {"state": "red " * 100}
+    decision |= {"dry_run": True, "data_dir": write_jsonl(tmp_path / "few.jsonl", [*rows, long])}
+    assert "rows: 22 train, 1 val, 1 test" in run("train_decision.py", **decision)
+    decision["data_dir"] = write_jsonl(tmp_path / "many.jsonl", rows + [long] * 3)
+    assert "Raise max_state_chunks" in refused("train_decision.py", **decision)

@@ -190,6 +190,6 @@ def test_its_weights_on_ordinary_rows_make_an_ordinary_model(csm, audio):
 
 
 def test_other_models_refuse_csms_inputs(csm, audio):
-    assert "are for CSM" in refused("sample.py", checkpoint=audio / "run", prompts=csm / "rows.jsonl")
+    assert "are for CSM" in refused("sample.py", checkpoint=audio / "run", prompts=csm / "rows.jsonl", cut_prompts=True)
     assert "are for CSM" in refused("prepare_memmap.py", input=csm / "rows.jsonl", like=audio / "run", val_fraction=0)
     assert "speaker would have no effect" in refused("sample.py", checkpoint=audio / "run", speaker=1)

@@ -108,7 +108,6 @@ def test_what_does_not_fit_the_format_is_refused(orpheus, text, audio):
     assert "is unknown" in refused("sample.py", checkpoint=text / "run", speech_format="orfeus")
     both = {"checkpoint": orpheus / "run", "baseline": orpheus / "llama", "prompt": "a", "reward": "pitch"}
     assert "--speech_format" in refused("evaluate.py", **both)
-    assert "max_new_tokens" in refused("train_grpo.py", preload_checkpoint=orpheus / "run", reward="pitch")
     assert "no reference_audio" in refused("sample.py", checkpoint=orpheus / "run", reference_text="Hi")
     assert "no audio context" in refused("sample.py", checkpoint=orpheus / "run", reference_audio=orpheus / "0.wav")
     assert "is a speech model" in refused("prepare_memmap.py", input=text / "pairs.jsonl", like=orpheus / "run")

@@ -56,7 +56,10 @@ def test_the_scripts_pretrain_tune_resume_and_sample(tmp_path):
         np.save(f"{i}.npy", np.full((rng.integers(5, 20), 3), i % 4))
     clips = [{"file_name": f"{i}.npy", "text": "abcd"[i % 4]} for i in range(16)]
     pairs = [{"prompt": "abcd"[i % 4], "chosen_audio": f"{i}.npy", "rejected_audio": f"{i + 1}.npy"} for i in range(15)]
-    sizes = {"semantic_codebook_size": 8, "coarse_codebook_size": 8, "val_fraction": 0.2}
+    clips, pairs = (
+        [row | {"split": "train" if i < 12 else "val"} for i, row in enumerate(rows)] for rows in (clips, pairs)
+    )
+    sizes = {"semantic_codebook_size": 8, "coarse_codebook_size": 8}
     run("prepare_memmap.py", input=write_jsonl(tmp_path / "clips.jsonl", clips), out_dir="clips", **sizes)
     run("prepare_memmap.py", input=write_jsonl(tmp_path / "pairs.jsonl", pairs), out_dir="pairs", **sizes)
 

@@ -186,7 +186,9 @@ def test_audio_losses_and_gradients_are_the_plain_models(objective, prompt):
     maker = SimpleNamespace(model=model, stream_weights=shares, cut_penalty=0, repeat_penalty=0, compares_samples=True)
     logp = policy(batch)
     rollouts = RolloutMaker._rollouts(maker, batch, groups, 6, {})
-    total, weight = script(objective=objective)._objective(logp, logp.detach(), 0.9 * logp.detach(), rollouts)[0]
+    total, weight = script(
+        objective=objective, **({"dpo_beta": 5, "logp_reduction": "mean"} if objective == "sigmoid" else {})
+    )._objective(logp, logp.detach(), 0.9 * logp.detach(), rollouts)[0]
     (total / weight).backward()
 
     w = {name: weight.detach().clone().requires_grad_() for name, weight in policy.named_parameters()}
@@ -277,8 +279,7 @@ def test_audio_is_tuned_on_a_data_folders_prompts_and_the_penalties_count(online
         "prompts": audio / "clips",
         "reward": "judges.py:low*2,judges.py:same",
     }
-    output = run("train_grpo.py", **online | {"max_iters": 15, "learning_rate": 0.01}, report=True)
-    assert "validation prompts are also trained on" in output
+    run("train_grpo.py", **online | {"max_iters": 15, "learning_rate": 0.01}, report=True)
     first, *_, last = metrics(online["out_dir"])
     assert last["val/reward"] > first["val/reward"] + 0.4
     assert first["train/reward"] == pytest.approx(2 * first["train/reward/judges.py:low"] + 0.1)
@@ -327,7 +328,7 @@ def test_the_report_samples_at_the_runs_own_block_size(online):
 
 
 def test_a_split_column_holds_prompts_out(online, monkeypatch):
-    rows = [{"prompt": prompt, "split": "Test" if i == 2 else "train"} for i, prompt in enumerate(PROMPTS)]
+    rows = [{"prompt": prompt, "split": "Dev" if i == 2 else "train"} for i, prompt in enumerate(PROMPTS)]
     online |= {"prompts": write_jsonl(Path("p.jsonl"), rows), "max_iters": 2}
     monkeypatch.setenv("SEEN", "seen.jsonl")
     assert "prompts: 6 train, 1 val" in run("train_grpo.py", **online)

@@ -174,11 +174,11 @@ def test_overfit_clips_of_6_and_11_frames_stop_at_those_lengths(tmp_path):
         )
 
 
-def test_a_prompt_past_t_text_is_counted_in_training_and_refused_in_sampling_unless_it_may_be_cut(audio, pretrain):
-    output = run("train_pretrain.py", **pretrain | {"max_iters": 1}, t_text=2)
+def test_a_prompt_past_t_text_is_refused_in_training_and_in_sampling_unless_it_may_be_cut(audio, pretrain):
+    output = refused("train_pretrain.py", **pretrain, t_text=2)
     lengths = open_data(audio / "clips", "").splits["train"].index["prompt_length"]
-    assert f"{(lengths > 2).sum()} of 29 train rows have a prompt longer than t_text=2" in output
-    assert "--t_text=3 keeps them all" in output
+    assert f"{(lengths > 2).sum()} have a prompt longer than t_text=2" in output and "--t_text=3" in output
+    run("train_pretrain.py", **pretrain | {"max_iters": 1}, t_text=2, long_rows="force")
     settings = {"checkpoint": pretrain["out_dir"], "max_new_tokens": 3}
     assert "--cut_prompts=True" in refused("sample.py", **settings, prompt="cat")
     assert "1 prompts are cut" in run("sample.py", **settings, prompt="cat", cut_prompts=True, out_dir="cut")

@@ -107,7 +107,7 @@ def test_votes_in_the_browser_survive_a_kill_become_pairs_and_train(page, serve,
     ] == preferred
     assert "listeners' votes" in refused("rank.py", samples=tmp_path / "s", reward="pitch")
     assert len(rows_of(prepare("s/pairs.jsonl", tmp_path / "d", val_fraction=0))) == 6
-    run("train_dpo.py", **dpo | {"data_dir": "d", "preload_checkpoint": audio / "run"})
+    run("train_dpo.py", **dpo | {"data_dir": "d", "preload_checkpoint": audio / "run"}, long_rows="force")
     assert metrics(dpo["out_dir"])[-1]["train/loss"] < 0.01
 
 

@@ -34,7 +34,8 @@ def open_report(page, folder):
 
 def test_the_report_is_self_contained_plays_and_shows_text_as_text(page, audio, dpo, tmp_path):
     rows = [
-        {"prompt": "<i>a", "chosen_audio": f"{audio}/{i}.wav", "rejected_audio": f"{audio}/9.wav"} for i in range(4)
+        {"prompt": "<i>a", "chosen_audio": f"{audio}/{i}.wav", "rejected_audio": f"{audio}/{i + 9}.wav"}
+        for i in range(4)
     ]
     prepare(write_jsonl(tmp_path / "p.jsonl", rows), tmp_path / "d", like=audio / "run")
     output = run(
@@ -42,6 +43,7 @@ def test_the_report_is_self_contained_plays_and_shows_text_as_text(page, audio, 
         **dpo | {"data_dir": "d", "preload_checkpoint": audio / "run"},
         report=True,
         loss_clip_threshold=0.1,
+        t_text=4,
     )
     page.goto(shutil.copy(dpo["out_dir"] / "report.html", tmp_path / "moved.html").as_uri())
     assert "Most pairs (100%) were clipped" in output

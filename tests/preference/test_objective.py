@@ -84,13 +84,13 @@ def test_a_step_with_no_pair_left_changes_nothing(dpo, text):
     assert metrics(dpo["out_dir"])[1]["train/clipped_share"] == 1
 
 
-def test_rows_far_longer_than_the_block_train_and_are_reported(dpo, tmp_path):
+def test_rows_far_longer_than_a_given_block_train_and_are_reported(dpo, tmp_path):
     rows = [
         {"prompt": "p" * 200, "chosen": "a", "rejected": "b" * 300},
         {"prompt": "", "chosen": "xa", "rejected": "ya"},
     ]
     run("prepare_memmap.py", input=write_jsonl(tmp_path / "p.jsonl", rows), out_dir=tmp_path / "p", val_fraction=0)
-    assert "50.0% of training rows are cut" in run("train_dpo.py", **dpo | {"data_dir": tmp_path / "p"})
+    assert "50.0% of training rows are cut" in run("train_dpo.py", **dpo | {"data_dir": tmp_path / "p"}, block_size=64)
     assert 0 < metrics(dpo["out_dir"])[1]["train/loss"] < 0.01
 
 
@@ -131,7 +131,7 @@ def test_bad_settings_are_refused_before_anything_is_written(dpo, settings, mess
 
 def test_data_that_does_not_fit_the_model_is_refused_with_both_named(dpo, text, audio, tmp_path):
     def message_for(source, model, **preparation):
-        run("prepare_memmap.py", input=source, out_dir=tmp_path / "other", **preparation)
+        run("prepare_memmap.py", input=source, out_dir=tmp_path / "other", overwrite=True, **preparation)
         return refused("train_dpo.py", **dpo | {"data_dir": tmp_path / "other", "preload_checkpoint": model})
 
     pairs, sizes = audio / "p.jsonl", {"coarse_n_codebooks": 2, "codebook_size": 16}

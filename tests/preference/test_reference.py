@@ -79,25 +79,22 @@ def test_the_cache_is_recomputed_when_what_it_depends_on_changes(dpo, text, tmp_
     dpo |= {"data_dir": data, "preload_checkpoint": model, "max_iters": 1}
     run("train_dpo.py", **dpo)
     if change == "token":
-        tokens = np.fromfile(data / "data_tr.bin", "<u2")
-        tokens[3] ^= 1
-        tokens.tofile(data / "data_tr.bin")
+        first, *others = read_jsonl(text / "pairs.jsonl")
+        rows = [first | {"chosen": first["chosen"][:-1] + "#"}, *others]
     elif change == "weight":
         tensors = weights(text / "run")
         tensors["norm.weight"] = tensors["norm.weight"].clone()
         tensors["norm.weight"][0] += 1e-3
         safetensors.torch.save_file(tensors, model / "model.safetensors", {"format": "pt"})
     elif change == "row order":
-        run(
-            "prepare_memmap.py",
-            input=write_jsonl(tmp_path / "r.jsonl", read_jsonl(text / "pairs.jsonl")[::-1]),
-            out_dir=data,
-        )
+        rows = read_jsonl(text / "pairs.jsonl")[::-1]
     elif change == "rope_theta":
         config = json.loads((model / "config.json").read_text())
         (model / "config.json").write_text(json.dumps(config | {"rope_theta": 50.0}))
     else:
-        dpo |= {"block_size": 12} if change == "length limit" else {"dtype": "bfloat16"}
+        dpo |= {"block_size": 12, "long_rows": "force"} if change == "length limit" else {"dtype": "bfloat16"}
+    if change in ("token", "row order"):
+        run("prepare_memmap.py", input=write_jsonl(tmp_path / "r.jsonl", rows), out_dir=data, overwrite=True)
     assert "other settings" in refused("train_dpo.py", **dpo)
     assert "scoring the reference" in run("train_dpo.py", **dpo, overwrite=True)
     assert len(caches(dpo)) == 2

@@ -122,7 +122,9 @@ def test_pairs_whose_context_fills_the_row_are_dropped_and_counted(fixed_width, 
     write_jsonl(folder / "metas_val.jsonl", [{"text": "a", "n_context": n} for n in (1, 1, 1, 8)])
     run("prepare_memmap.py", input=folder, pairs=True, loss_start_field="n_context", **SIZES)
     run("train_pretrain.py", data_dir=folder, out_dir="run", **TINY | {"t_audio": 8})
-    assert "dropped 1 val pairs" in run("train_dpo.py", data_dir=folder, preload_checkpoint="run", out_dir="dpo")
+    assert "left out 1 of 2 val pairs" in run(
+        "train_dpo.py", data_dir=folder, preload_checkpoint="run", out_dir="dpo", t_audio=8
+    )
     assert metrics(tmp_path / "dpo")[0]["val/chosen_loss"] > 3
 
 

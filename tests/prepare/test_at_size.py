@@ -93,7 +93,7 @@ def test_a_prepared_folder_gets_another_tokenizer_without_its_recordings(audio, 
 
 def test_a_new_split_parts_no_windows_or_covers_and_holds_out_no_copies(songs):
     old = prepare(songs, Path("old"), like=songs / "data", window_seconds=0.3, augment_copies=1)
-    new = prepare("old", Path("new"), val_fraction=0.4, seed=3)
+    new = prepare("old", Path("new"), val_fraction=0.4, seed=3, group_by="file_name")
     metas = {
         split: read_jsonl(new.path / f"metas_{suffix}.jsonl") for split, suffix in (("train", "tr"), ("val", "val"))
     }

@@ -15,6 +15,7 @@ import transformers
 from tests.data.reading import prepare, prepare_rows, rows_of, texts_of
 from tests.data.templates import said, user
 from tests.helpers import ROOT, TINY, read_jsonl, refused, run, write_jsonl
+from utils.data.folder import open_data
 from utils.data.processor import Processor
 from utils.data.tokenizer import fit_tokenizer
 from utils.gpt.storage import open_model
@@ -126,7 +127,7 @@ def test_no_reply_of_a_pair_is_in_the_others_context(row):
 
 def test_last_turn_only():
     assert texts({"messages": [HI, NO, HI, YES]}, last_turn_only=True) == [[f"{ASKED}no<e>{ASKED}", "yes<e>"]]
-    plain = write_jsonl(Path("plain.jsonl"), [{"prompt": "a", "completion": "b"}])
+    plain = write_jsonl(Path("plain.jsonl"), [{"text": "a b"}])
     assert "last_turn_only" in refused("prepare_memmap.py", input=plain, last_turn_only=True)
 
 
@@ -273,7 +274,7 @@ def words(data):
 @pytest.mark.parametrize(
     "names",
     [
-        ("train.jsonl", "test.jsonl"),
+        ("train.jsonl", "val.jsonl"),
         ("data/train-00000-of-00001.jsonl", "data/validation-00000-of-00001.jsonl"),
         ("Train/part0.jsonl", "DEV/part0.jsonl"),
         ("hh_train.jsonl", "hh.eval.jsonl"),
@@ -293,11 +294,11 @@ def test_files_named_as_held_out_are_held_out_unless_a_setting_pools_them(names)
 def test_names_count_among_single_files_but_not_without_a_training_file_or_against_a_column():
     train, test = (
         write_jsonl(Path("train.jsonl"), pairs("lesson", 3)),
-        write_jsonl(Path("test.jsonl"), pairs("exam", 2)),
+        write_jsonl(Path("val.jsonl"), pairs("exam", 2)),
     )
     assert words(prepare(f"{train},{test}", Path("out"))) == [{"lesson"}, {"exam"}]
-    assert "val_fraction and group_by have no effect" in run(
-        "prepare_memmap.py", input="*.jsonl", out_dir="out", val_fraction=0
+    assert "val_fraction would have no effect" in refused(
+        "prepare_memmap.py", input="*.jsonl", out_dir="other", val_fraction=0
     )
     assert words(prepare(test, Path("out"), val_fraction=0)) == [{"exam"}, set()]
     write_jsonl(test, [row | {"split": "train"} for row in pairs("exam", 2)])
@@ -308,7 +309,8 @@ def test_a_folder_from_save_to_disk_keeps_its_splits_and_its_cache_files_are_not
     splits = {"train": pairs("lesson", 3), "test": pairs("exam", 2)}
     datasets.DatasetDict({name: datasets.Dataset.from_list(rows) for name, rows in splits.items()}).save_to_disk("in")
     datasets.load_from_disk("in").map(lambda row: {"prompt": "cached 1"})
-    assert list(Path("in").rglob("cache-*.arrow")) and words(prepare("in", Path("out"))) == [{"lesson"}, {"exam"}]
+    assert list(Path("in").rglob("cache-*.arrow")) and words(prepare("in", Path("out"))) == [{"lesson"}, {"lesson"}]
+    assert words(open_data(Path("out/test"), "")) == [set(), {"exam"}]
 
 
 def test_a_hub_data_set_by_its_id(monkeypatch, tmp_path):
@@ -335,7 +337,8 @@ def test_a_hub_data_set_by_its_id(monkeypatch, tmp_path):
     Path("cache/tides").rename("cache/someone___tides")
     shutil.rmtree("tides")
     assert "train_prefs, " in refused("prepare_memmap.py", input="someone/tides")
-    assert words(prepare("someone/tides::train_prefs+test_prefs", Path("out"))) == [{"lesson"}, {"exam"}]
+    assert words(prepare("someone/tides::train_prefs+test_prefs", Path("out"))) == [{"lesson"}, {"lesson"}]
+    assert words(open_data(Path("out/test"), "")) == [set(), {"exam"}]
     assert "no such data set" in refused("prepare_memmap.py", input="someone/winds")
 
 

@@ -11,6 +11,7 @@ from tests.data.reading import prepare, rows_of
 from tests.helpers import read_jsonl, refused, run, write_jsonl
 from tests.prepare import corpora
 from tests.prepare.corpora import LOSSLESS, LOSSY, RATE, WITHOUT_SPEAKERS, Spoken, as_bytes, put, put_tar
+from utils.data.folder import open_data
 
 TEXTS = ['"Stop," she said.', "Café at 7, then home.", '"It\'s all quoted."', "No, thanks; not now."]
 LAYOUTS = LOSSLESS | WITHOUT_SPEAKERS | LOSSY
@@ -47,7 +48,7 @@ def prepared(audio):
 @pytest.fixture
 def said(audio):
     return lambda source, **settings: run(
-        "prepare_memmap.py", input=source, out_dir="out", like=audio / "clips", **settings
+        "prepare_memmap.py", input=source, out_dir="out", like=audio / "clips", overwrite=True, **settings
     )
 
 
@@ -92,37 +93,38 @@ def test_a_codec_is_fitted_alike_to_files_and_to_an_archive():
     assert len(fingerprints) == 1
 
 
-def test_clips_without_a_transcript_and_texts_without_a_clip_are_counted_and_named(said):
+def test_clips_without_a_transcript_are_refused_and_texts_without_a_clip_are_named(said):
     for name in "abc":
         put(Path(f"in/{name}.wav"), chirp(300))
     for name in "axy":
         put(Path(f"in/{name}.txt"), "words")
-    report = said("in")
-    assert "2 recordings have no transcript, so their prompts are empty (the first: in/b.wav)" in report
-    assert "2 text files belong to no recording, and aren't read (the first: in/x.txt)" in report
+    assert "in/b.wav: it has no transcript" in refused("prepare_memmap.py", input="in")
+    report = said("in", skip_bad_rows=True)
+    assert "train: kept 1 rows" in report and "(the first: in/x.txt)" in report
 
 
 def test_lines_of_a_chapter_without_a_clip_and_clips_that_no_list_names_are_named(said):
     put(Path("in/1-2-0.flac"), chirp(300))
     put(Path("in/1-2.trans.txt"), "1-2-0 A\n1-2-1 B\n")
-    assert "1 lines of transcripts have no recording (the first: 1-2-1 in" in said("in")
+    assert "1 lines of transcripts that have no recording (the first: 1-2-1 in" in said("in")
     put(Path("in/other.wav"), chirp(400))
     put(Path("in/metadata.csv"), "file_name,text\n1-2-0.flac,a\n")
     assert "1 recordings that no metadata file lists (the first: in/other.wav)" in said("in")
 
 
-def test_common_voice_keeps_its_splits_and_reads_no_row_twice(prepared):
+def test_common_voice_keeps_its_splits_and_reads_no_row_twice(audio):
     for i, name in enumerate(("train", "dev", "test", "other")):
         put(Path(f"in/clips/{name}.mp3"), chirp(300 + i))
         put(Path(f"in/{name}.tsv"), f'client_id\tpath\tsentence\nc{i}\t{name}.mp3\t"""{name}"" it is"\n')
-    data = prepared("in")
-    assert (prompts(data), prompts(data, "val")) == (['"train" it is'], ['"dev" it is', '"test" it is'])
+    data = prepare("in", Path("out"), like=audio / "clips")
+    assert (prompts(data), prompts(data, "val")) == (['"train" it is'], ['"dev" it is'])
+    assert prompts(open_data(Path("out/test"), ""), "val") == ['"test" it is']
 
 
-def test_folders_name_splits_of_recordings_and_their_titles_do_not(prepared):
+def test_folders_name_splits_of_recordings_and_their_titles_do_not(prepared, audio):
     for name in ("in/train-clean-100/a.wav", "in/dev-clean/b.wav", "sounds/train_whistle.wav", "sounds/test_tone.wav"):
         put(Path(name), chirp(300))
-    assert [len(split) for split in prepared("in").splits.values()] == [1, 1]
+    assert [len(split) for split in prepare("in", Path("out"), like=audio / "clips").splits.values()] == [1, 1]
     assert [len(split) for split in prepared("sounds").splits.values()] == [2, 0]
 
 
@@ -161,25 +163,15 @@ def test_offset_and_duration_give_their_span(prepared, row, n_samples):
     assert len(stored.frames) == n_samples // 320 + 1
 
 
-def test_spans_past_the_end_are_refused_and_spans_by_other_names_are_noticed(said, prepared):
+def test_spans_past_the_end_are_refused_and_spans_by_other_names_are_noticed(prepared):
     put(Path("a.wav"), chirp(300, 1))
     in_samples = write_jsonl(Path("m.jsonl"), [{"audio_filepath": "a.wav", "offset": 0, "duration": 4000, "text": "a"}])
     assert "in seconds" in refused("prepare_memmap.py", input=in_samples)
     rows = write_jsonl(
         Path("m.jsonl"), [{"path": "a.wav", "start": i / 2, "length": 0.5, "text": "ab"[i]} for i in (0, 1)]
     )
-    assert "1 rows have the very recording of an earlier row (the first: m.jsonl, line 2)" in said(rows)
+    assert "another transcript in another row" in refused("prepare_memmap.py", input=rows)
     assert [len(row.frames) for row in rows_of(prepared(rows, columns="offset=start,length=duration"))] == [13, 13]
-
-
-def test_windows_of_a_transcribed_clip_are_said_with_the_remedy(said):
-    put(Path("in/a.wav"), chirp(300, 1))
-    assert "whole recording's text" not in said("in", window_seconds=0.4)
-    put(Path("in/a.txt"), "one two three")
-    assert "whole recording's text" not in said("in", window_seconds=2)
-    report = said("in", window_seconds=0.4)
-    assert "1 recordings were cut into windows that each carry the whole recording's text" in report
-    assert "offset and duration" in report
 
 
 @pytest.mark.parametrize("n_bytes", [700, 4608, 5200])

@@ -84,7 +84,7 @@ def test_sampling_gives_a_prompt_its_prepared_ids_and_a_template_adds_no_second_
         for name, content in plain.items()
     }
     for name, row in (("plain", plain), ("chat", chat)):
-        data = prepare_rows(tmp_path, [row], name, tokenizer=sentencepiece_file)
+        data = prepare_rows(tmp_path, [row], name, tokenizer=sentencepiece_file, chat=name == "chat")
         run("train_pretrain.py", data_dir=data.path, out_dir=f"{name}_run", max_iters=0, **TINY)
         prompts = write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": row["prompt"]}])
         run("sample.py", checkpoint=f"{name}_run", prompts=prompts, max_new_tokens=1, out_dir=f"{name}_samples")
@@ -158,7 +158,9 @@ def test_a_bad_row_is_named_and_earlier_output_stays(tmp_path, content, message)
     prepare_rows(tmp_path, [PAIR])
     before = snapshot(tmp_path / "out")
     (tmp_path / "bad.jsonl").write_bytes(json.dumps(PAIR).encode() + b"\n" + content + b"\n")
-    assert message in refused("prepare_memmap.py", input=tmp_path / "bad.jsonl", out_dir=tmp_path / "out")
+    assert message in refused(
+        "prepare_memmap.py", input=tmp_path / "bad.jsonl", out_dir=tmp_path / "out", overwrite=True
+    )
     assert snapshot(tmp_path / "out") == before
 
 

@@ -182,7 +182,13 @@ def test_evaluate_gives_the_table_with_jiwers_rates_of_the_whole_set(deaf, audio
     run("train_pretrain.py", **pretrain)
     texts = ["a cat", "tact", "at a cat act"]
     rows = [{"text": text, "file_name": str(audio / f"{i}.wav")} for i, text in enumerate(texts)]
-    models = {"checkpoint": audio / "run", "baseline": pretrain["out_dir"], "num_samples": 2, "out_dir": "e"}
+    models = {
+        "checkpoint": audio / "run",
+        "baseline": pretrain["out_dir"],
+        "num_samples": 2,
+        "out_dir": "e",
+        "cut_prompts": True,
+    }
     asked = {"prompts": write_jsonl(Path("val.jsonl"), rows), "reward": "wer:ctc,cer:ctc,speaker:xvector"}
     _, output, table = _call("evaluate.py", [], models | asked)
     result = json.loads(output)

@@ -195,7 +195,7 @@ def test_every_reply_of_a_conversation_is_scored_and_nothing_else(vlm, scenes):
     [
         ({"block_size": 20}, "block_size is 20"),
         ({"max_total_frames": 2}, "max_total_frames=2"),
-        ({"tracking": True, "deep_query": False}, "deep_query would have no effect"),
+        ({"tracking": True, "deep_query": True}, "deep_query would have no effect"),
         ({"lora_r": 4}, "lora_r would have no effect"),
         ({"dpo": True}, "DPO needs chosen and rejected"),
         ({"dpo_beta": 1}, "dpo isn't set"),

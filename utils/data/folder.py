@@ -78,6 +78,7 @@ class Target(NamedTuple):
     overwrite: bool = True  # whether it may take the place of another input's data
 
     def check(self) -> None:
+        _require_ours(self.path, [])
         is_kept = not self.overwrite and is_data_folder(self.path, whole=True)
         if is_kept and _read_stamps(self.path).get("source", self.source) != self.source:
             raise _holds_other_data(self.path)

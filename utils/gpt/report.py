@@ -10,6 +10,7 @@ import funcy
 import numpy as np
 import torch
 
+from model import GPTConfig
 from utils.audio.codec import Codec
 from utils.data.folder import Data
 from utils.data.speech_format import SPEECH_FORMAT_FILE
@@ -17,6 +18,7 @@ from utils.errors import UserError
 from utils.gpt.loaded_model import LoadedModel
 from utils.gpt.prompter import with_audio
 from utils.gpt.rollouts import RolloutMaker
+from utils.gpt.storage import open_model
 from utils.gpt.task import Inputs
 from utils.nn.sampling import Sampling
 from utils.pages.answers import Answer, answer_of_log, answer_of_rewards, is_preference_run, no_change
@@ -65,8 +67,11 @@ def write_report(
             cause = f"is no longer at {start}" if start else "isn't known"
             warnings.append(f"The starting model {cause}, so there are no samples from before tuning.")
         n_prompts = _N_JUDGED_PROMPTS if reward and _BEFORE in paths else _N_PROMPTS
+        config = open_model(folder / "model").config  # whose lengths hold for both, so that they get the same prompts
         columns = {
-            name: _sample(path, inputs.data, n_prompts, ranks.device) for name, path in paths.items() if with_samples
+            name: _sample(path, config, inputs.data, n_prompts, ranks.device)
+            for name, path in paths.items()
+            if with_samples
         }
         answer = answer_of_log(rows, _command(folder, start, inputs.data, is_audio=inputs.data.holds_recordings))
         if columns.get(_BEFORE) and columns[_AFTER]:
@@ -152,9 +157,9 @@ def _command(folder: Path, start: Path | None, data: Data, is_audio: bool) -> st
     return shlex.join(["python", "evaluate.py", *flags])
 
 
-def _sample(path: Path, data: Data, n_prompts: int, device: torch.device) -> list[Sample]:
+def _sample(path: Path, config: GPTConfig, data: Data, n_prompts: int, device: torch.device) -> list[Sample]:
     def sample_on(place: torch.device) -> list[list[Sample]]:
-        model = LoadedModel(path, place, "float32", data.processor)
+        model = LoadedModel(path, place, "float32", data.processor, config=config)
         prompts, requests = [], []
         for prompt in prompts_of_data(data, limit=4 * n_prompts):
             try:

@@ -8,17 +8,8 @@ from typing import NamedTuple
 
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val")
-_FILLERS = {
-    "of",
-    "part",
-    "shard",
-    "set",
-    "split",
-    "data",
-    "metadata",
-    "clean",
-    "other",
-}  # the last two are LibriSpeech's
+_FILLERS = {"of", "part", "shard", "set", "split", "data", "metadata"}
+_FILLERS |= {"clean", "other"}  # LibriSpeech's
 
 
 class _Name(NamedTuple):

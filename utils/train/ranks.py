@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TextIO, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -51,9 +51,9 @@ class Ranks:
     def on_this_node(self) -> list[int]:
         return [rank for rank, node in enumerate(self.nodes) if node == self.node]
 
-    def say(self, message: str) -> None:
+    def say(self, message: str, file: TextIO | None = None) -> None:
         if self.is_main:
-            print(message, flush=True)
+            print(message, file=file, flush=True)
 
     def sum(self, values: list[float]) -> list[float]:
         if self.size == 1:
