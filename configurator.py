@@ -58,6 +58,7 @@ class Config(dict[str, Any]):
     restored: frozenset[str] = frozenset()  # taken from an earlier attempt at the job
     defaults: Mapping[str, Any] = {}
     files: Mapping[str, tuple[str, ...]] = {}  # each config file, and the settings on which it had the last word
+    templates: Mapping[str, str] = {}  # before their fields were filled in
     script: Path = Path()
 
     def __getattr__(self, name: str) -> Any:
@@ -146,9 +147,9 @@ def configure(
     }
     if adjust:
         adjust(config)
-    for name, setting in declared.items():
-        if Template in _options(setting.kind) and config[name] is not None:
-            config[name] = _expand(name, config)
+    config.templates = {name: config[name] for name in declared if Template in _options(declared[name].kind)}
+    for name in (name for name, template in config.templates.items() if template is not None):
+        config[name] = _expand(name, config)
     if restore:
         _take_over(config, restore(config), settings)
     namespace.update({name: config[name] for name in declared})

@@ -40,6 +40,7 @@ from utils.nn.model_files import find_model
 from utils.prepare.adoption import FixedWidth, adopt_fixed_width, adopt_nanogpt, nanogpt_tokenizer
 from utils.prepare.audio_rows import AudioRows
 from utils.prepare.code_cache import Encoders
+from utils.prepare.dialogues import as_replies
 from utils.prepare.fields import renames_of
 from utils.prepare.fitting import clips_to_fit, texts_to_fit
 from utils.prepare.inputs import Input, find_inputs, with_splits_by_name
@@ -220,6 +221,8 @@ def _prepare(
         inputs = with_splits_by_name(inputs)
     prepared = _open_prepared(inputs, borrowed)
     target = _target(folder or Path("data") / inputs[0].name, [found.place for found in inputs])
+    has_template = template or (borrowed.tokenizer and borrowed.tokenizer.settings.get("chat_template"))
+    is_for_chat = has_template and chat is not False
     cutter = Cutter(window_seconds, augment_copies, augment_speed, augment_gain_db, seed)
     with closing(Survey(report, group_by and field_name(group_by), window_seconds)) as survey:
         keeps_split = not set(_FOR_SPLITTING) & set(config.given)
@@ -227,7 +230,8 @@ def _prepare(
             if prepared:
                 survey.add(found.name, read_prepared(found.files[0], keeps_split))
             else:
-                survey.add(found.name, InputReader(found, encoding, renames, report).records())
+                records = InputReader(found, encoding, renames, report).records()
+                survey.add(found.name, map(as_replies, records) if is_for_chat else records)
         survey.refuse_repeats()
         was_split = survey.choose_splits(val_fraction, seed)
         assert survey.first
@@ -321,6 +325,8 @@ def _allow_only_for(survey: Survey, was_split: bool, borrowed: Processor, like: 
         read += _FOR_FILES
     if isinstance(side, str | list):
         read += _FOR_CONVERSATIONS
+    if kind == "documents" and not chat:
+        read.append("chat")
     if kind == "recordings" and 0 not in survey.sample_rates:
         read += _cutting_settings()
     if isinstance(side, Clip):

@@ -78,6 +78,7 @@ def main() -> None:
             "prompt_fields": fingerprint(json.dumps([[one.text, one.fields] for one in listed], default=str)),
             "weights": ranks.on_main(model.hash_weights),
         }
+        identity |= {"decoder": decoder} if decoder else {}
         source = model.source | {"n_samples": len(listed) * num_samples}
 
         def make(batch: list[tuple[int, int]]) -> list[Sample]:

@@ -33,6 +33,12 @@ def test_a_stopped_run_ends_as_its_unbroken_twin_did(outcomes, name, is_same_com
     assert "resuming from step 4" in run(script, out_dir=folder, max_iters=5)
 
 
+def test_a_run_whose_folder_is_named_for_an_earlier_default_is_found():
+    Path("out").mkdir()
+    Path("runs/dpo").rename("out/dpo_sigmoid_beta5.0")
+    assert "resuming from step 2" in run("train_dpo.py", **STEPS | RUNS["dpo"][1])
+
+
 @pytest.mark.parametrize("name", ["delayed", "aligned", "mimi", "csm", "flattened"])
 def test_a_model_of_each_layout_makes_sound(name):
     (sample,) = nanopref.load(f"runs/{name}/best").generate("ab", max_new_tokens=4)

@@ -31,6 +31,7 @@ _JUDGES = {  # a reward mustn't change with an upload
 }
 _USUAL_FOLDERS = (
     *("out", "output", "run", "result", "checkpoint", "ckpt", "model", "export", "sample", "tmp", "scratch"),
+    *("experiment", "corpus", "speech", "music", "prompt", "pair"),
     *("data", "dataset", "recording", "audio", "clip", "wav"),
 )
 _FILE_ENDING = re.compile(r".*\.(pt|pth|bin|safetensors|json|jsonl|csv|tsv|txt|parquet|wav|py)", re.IGNORECASE)
@@ -48,7 +49,8 @@ def is_hub_id(name: str) -> bool:
     owner, _, rest = name.partition("/")
     here = [folder.name for folder in Path().iterdir() if os.path.exists(folder / rest)]
     is_misspelt = name not in _JUDGES and difflib.get_close_matches(owner, here, cutoff=0.6)
-    return not (Path(owner).exists() or is_misspelt or any(_is_a_slip_of(owner, usual) for usual in _USUAL_FOLDERS))
+    is_usual = any(_is_a_slip_of(word, usual) for word in owner.split("_") for usual in _USUAL_FOLDERS)
+    return not (Path(owner).exists() or is_misspelt or is_usual)
 
 
 def _is_a_slip_of(typed: str, meant: str) -> bool:

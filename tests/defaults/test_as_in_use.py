@@ -47,6 +47,16 @@ def test_dialogues_and_plain_prompts_go_through_the_template_in_training(chat_mo
     expected = [f"{asked}|No.", f"{asked}|Now."]
     assert prepared({"chosen": f"{start} Now", "rejected": f"{start} No"}) == expected
     assert prepared({"prompt": start, "chosen": " Now", "rejected": " No"}) == expected
+    assert prepared({"prompt": start, "chosen": f"{start} Now", "rejected": f"{start} No"}) == expected
+    terse = start.strip().replace("\n\n", "\n")
+    assert prepared({"prompt": terse, "chosen": " Now", "rejected": " No"}) == expected
+    assert (
+        prepared({"chosen": "Human: Hi\nAssistant: Now", "rejected": "Human: Hi\nAssistant: No"})[1]
+        == "<user>Hi.<assistant>|Now."
+    )
+    assert prepared({"prompt": f"System: Be brief{start}", "completion": " Now"}) == [f"<system>Be brief.{expected[1]}"]
+    assert prepared({"text": f"{start} Now"}) == ["<user>Hi.<assistant>|Yes.<user>Go.<assistant>Now."]
+    assert prepared({"text": f"{start} Now"}, chat=False) == [f"|{start} Now"]
     assert prepared({"prompt": "Hi", "completion": "Yes"}) == ["<user>Hi.<assistant>|Yes."]
     assert prepared({"prompt": "<user>Hi.<assistant>", "completion": "Yes"}) == ["<user>Hi.<assistant>|Yes"]
     assert prepared({"chosen": "The sky is blue", "rejected": "The sky is a fish"})[1] == "The sky is| blue"

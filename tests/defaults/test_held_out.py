@@ -23,6 +23,8 @@ def sources(folder, suffix, field="source"):
     ("others", "test"),
     [
         (["train"], "test"),
+        (["train"], "test.v2"),
+        (["train-00000-of-00001-2a1df75c6bce91ab"], "test-00000-of-00001-8c7c51afc6d45980"),
         (["train", "val"], "test"),
         (["rows"], "test"),
         (["a", "b"], "test-00000-of-00001"),
@@ -39,6 +41,39 @@ def test_a_test_file_stays_apart_whatever_its_siblings_are_called(others, test):
     assert sources("data", "tr") | sources("data", "val") == set(others) and sources("data", "val")
     assert sources("data/test", "val") == {test}
     assert "No train rows" in refused("train_pretrain.py", data_dir="data/test")
+
+
+@pytest.mark.parametrize("names", [("train", "test_prefs"), ("train", "hh_test"), ("train_sft", "test_gen")])
+def test_a_name_that_may_be_a_split_or_a_title_is_refused(names):
+    inputs = ",".join(str(write_jsonl(Path(f"{name}.jsonl"), replies(name))) for name in names)
+    assert f"{names[1]}.jsonl may be a test split" in refused("prepare_memmap.py", input=inputs)
+
+
+def test_an_input_that_is_named_as_a_split_is_one():
+    write_jsonl(Path("a.jsonl"), replies("a") + replies("c")[:2])
+    inputs = [
+        f"{split}={write_jsonl(Path(f'{name}.jsonl'), replies(name))}" for split, name in (("test", "b"), ("val", "c"))
+    ]
+    run("prepare_memmap.py", input=",".join(["train=a.jsonl", *inputs]), out_dir="data")
+    assert (sources("data", "tr"), sources("data", "val"), sources("data/test", "val")) == ({"a"}, {"c"}, {"b"})
+
+
+@pytest.mark.parametrize("more", [{}, {"val_fraction": 0.5}])
+def test_recordings_that_are_prepared_again_keep_their_test_rows(more):
+    rows = [
+        {"file_name": tone(Path(f"{i}.wav"), 100 + i, 0.1), "text": f"{i}", "split": "train" if i else "test"}
+        for i in range(5)
+    ]
+    run("prepare_memmap.py", input=write_jsonl(Path("rows.jsonl"), rows), out_dir="data", codebook_size=4)
+    run("prepare_memmap.py", input="data", out_dir="again", **more)
+    assert sources("again/test", "val", "text") == {"0"}
+    assert sources("again", "tr", "text") | sources("again", "val", "text") == set("1234")
+
+
+def test_stock_answers_do_not_decide_the_split():
+    answers = [("yes", "no"), ("true", "false")]
+    rows = [{"prompt": f"{i}", "chosen": answers[i % 2][0], "rejected": answers[i % 2][1]} for i in range(100)]
+    assert "(10 pairs)" in run("prepare_memmap.py", input=write_jsonl(Path("pairs.jsonl"), rows))
 
 
 def test_a_title_is_no_split():
@@ -68,6 +103,10 @@ def test_grpo_neither_samples_nor_validates_on_test_prompts(text):
     online = {"preload_checkpoint": text / "run", "reward": "judge.py:score", "max_new_tokens": 2}
     output = run("train_grpo.py", prompts=write_jsonl(Path("prompts.jsonl"), rows), **online)
     assert set(Path("seen").read_text().split()) == {"train"} and "3 train, 1 val" in output
+    run("train_grpo.py", prompts="prompts.jsonl", val_prompts="prompts.jsonl", out_dir="again", **online)
+    assert set(Path("seen").read_text().split()) == {"train"}
+    only_test = write_jsonl(Path("other.jsonl"), rows[:2])
+    assert "choose no model" in refused("train_grpo.py", prompts="prompts.jsonl", val_prompts=only_test, **online)
 
 
 def test_a_few_prompts_are_held_out_whole():

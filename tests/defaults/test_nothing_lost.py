@@ -41,14 +41,37 @@ def test_a_run_goes_on_with_its_own_settings_unless_the_command_gives_others(pre
 def test_an_edited_shipped_config_strands_no_run_and_another_config_is_still_refused(pretrain):
     Path("clone/config").mkdir(parents=True)
     script = Path(shutil.copy(ROOT / "train_pretrain.py", "clone")).resolve()
-    for name in ("shipped", "other"):
+    Path("clone/config/shipped.txt").write_text("shipped.py other.py")
+    for name in ("shipped", "other", "mine"):
         Path(f"clone/config/{name}.py").write_text("learning_rate = 0.02\n")
     run(script, "config/shipped.py", **pretrain)
-    for name in ("shipped", "other"):
+    run(script, "config/mine.py", **pretrain | {"out_dir": "mine"})
+    for name in ("shipped", "other", "mine"):
         Path(f"clone/config/{name}.py").write_text("learning_rate = 0.5\nweight_decay = 0.3\n")
     output = run(script, "config/shipped.py", **pretrain | {"max_iters": 7})
     assert "keeps its own learning_rate=0.02, weight_decay=0.1" in output and "resuming from step 6" in output
     assert "learning_rate was 0.02" in refused(script, "config/other.py", **pretrain | {"max_iters": 8})
+    assert "learning_rate was 0.02" in refused(script, "config/mine.py", **pretrain | {"out_dir": "mine"})
+
+
+def test_every_shipped_config_is_listed():
+    assert (ROOT / "config/shipped.txt").read_text().split() == sorted(path.name for path in ROOT.glob("config/*.py"))
+
+
+@pytest.mark.parametrize("trial", ["dummy_data", "debug_val_only"])
+def test_a_real_run_does_not_go_on_from_a_trial(pretrain, trial):
+    run("train_pretrain.py", **pretrain | {trial: True, "max_iters": 1})
+    assert f"{trial} was True" in refused("train_pretrain.py", **pretrain)
+
+
+def test_data_that_the_user_has_put_in_a_folder_named_test_stays():
+    rows = [{"prompt": f"{i}", "completion": "x"} for i in range(4)]
+    run("prepare_memmap.py", input=write_jsonl(Path("mine.jsonl"), rows), out_dir="data/test")
+    before = snapshot(Path("data/test"))
+    run("prepare_memmap.py", input=write_jsonl(Path("train.jsonl"), rows), out_dir="data")
+    write_jsonl(Path("train.jsonl"), [row | {"split": "train" if i else "test"} for i, row in enumerate(rows)])
+    assert "data/test holds other data" in refused("prepare_memmap.py", input="train.jsonl", out_dir="data")
+    assert snapshot(Path("data/test")) == before
 
 
 def test_more_steps_never_train_at_a_rate_of_zero(pretrain):

@@ -144,3 +144,9 @@ def test_grpo_needs_prompts_and_none_may_be_empty(text):
     assert "--prompts" in refused("train_grpo.py", **online)
     prompts = write_jsonl(Path("prompts.jsonl"), [{"prompt": "a"}, {"prompt": " "}])
     assert "line 2: the prompt is empty" in refused("train_grpo.py", prompts=prompts, **online)
+
+
+def test_a_run_whose_validation_rows_are_all_too_long_stops():
+    rows = [{"prompt": "a" * n, "completion": "b", "split": split} for n, split in ((1, "train"), (99, "val"))]
+    prepare(rows)
+    assert "1 of 1 val rows" in refused("train_pretrain.py", data_dir="data", block_size=16, long_rows="leave_out")

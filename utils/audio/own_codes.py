@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from utils.audio.recordings import Clip
+from utils.errors import UserError
 from utils.files import check_format
 
 _FORMAT = 1
@@ -44,7 +45,10 @@ def own_codes(clip: Clip, codec_fingerprint: str) -> OwnCodes | None:
         text = file.read(int.from_bytes(file.read(4), "little"))
         file.seek(0)
         content = file.read(_HEADER_BYTES + n_bytes)
-    note = json.loads(text)
+    try:
+        note = json.loads(text)
+    except ValueError:
+        raise UserError(f"{clip.path} is cut short or damaged, in the codes after its sound. Copy it again.") from None
     check_format(clip.path, note.get("format"), _FORMAT)
     if (note["codec"], note["sound"]) != (codec_fingerprint, _hash(content)):
         return None

@@ -33,6 +33,7 @@ _FORMAT = 1
 _MANIFEST = "manifest.json"
 TEST_FOLDER = "test"  # a data folder of its own, whose rows are all held out
 RESUMABLE = ".encoded"  # work in hand, which a failed or killed preparation leaves for the next
+_TEST_SOURCE = "test rows"
 _STAMPS = (
     ".stamps.json"  # the input, and each shard's size, time and hash; apart, so that equal data has an equal manifest
 )
@@ -172,9 +173,18 @@ def new_data_folder(target: Target, manifest: dict[str, Any]) -> Iterator[Path]:
             remove(path if holds_nothing else draft)
 
 
-def remove_data_folder(path: Path) -> None:
+def test_target(target: Target) -> Target:
+    return Target(target.path / TEST_FOLDER, _TEST_SOURCE, target.overwrite)
+
+
+def holds_test_rows(path: Path) -> bool:
+    """Of the folder above it. A user may have prepared other data under the same name."""
+    return is_data_folder(path) and _read_stamps(path).get("source") == _TEST_SOURCE
+
+
+def remove_test_rows(path: Path) -> None:
     """Only what we wrote there."""
-    if is_data_folder(path):
+    if holds_test_rows(path):
         for name in (*_require_ours(path, []), *_caches(path), _STAMPS, ".lock", _MANIFEST):
             (path / name).unlink(missing_ok=True)
         with suppress(OSError):  # the user has put something there
@@ -182,7 +192,9 @@ def remove_data_folder(path: Path) -> None:
 
 
 def _holds_other_data(path: Path) -> UserError:
-    return UserError(f"{path} holds data from another input. Choose another out_dir, or add --overwrite=True.")
+    return UserError(
+        f"{path} holds other data than this command makes. Choose another out_dir, or add --overwrite=True."
+    )
 
 
 def _read_stamps(path: Path) -> dict[str, Any]:

@@ -272,7 +272,7 @@ def _rule_for_long_rows(config: Config, data: Data) -> str:
 
 
 def _fitting(
-    config: Config, ranks: Ranks, data: Data, split: str, layout: RowLayout, paired: bool, rule: str
+    config: Config, ranks: Ranks, data: Data, split: str, layout: GPTConfig, paired: bool, rule: str
 ) -> Rows | Windows:
     every = examples_of(data, split, layout, paired)
     kept = every.scorable()
@@ -282,13 +282,19 @@ def _fitting(
         kept, more_causes = without_misfits(kept, data, rule)
         causes += more_causes
     needs, what = Needs.of(data), f"{split} {'pairs' if paired else 'rows'}"
-    remedy = f"Set --block_size={needs.length} to keep them whole, or --long_rows=cut to keep what fits."
+    remedy = f"Set --block_size={needs.length} to keep them whole."
+    if needs.length > (layout.max_position_embeddings or needs.length):
+        remedy = f"The model reads at most {layout.max_position_embeddings} positions, so shorten or remove those rows."
+    if rule == "leave_out":
+        remedy += (
+            " With --long_rows=cut, a row loses the start of its prompt, and stays if a pair's sides still differ."
+        )
     if layout.audio_streams:
         remedy = (
             f"Set --t_text={needs.prompt} --t_audio={needs.length + max(layout.delays)} --block_size=None to keep them "
             "whole. If the prompts are tags or captions that hold for any window, add --long_rows=force."
         )
-    if split == "train" and is_checked:
+    if is_checked and (split == "train" or not len(kept)):
         tell_of_left_out(causes, len(every), what, remedy, ranks.say)
     elif causes.total():
         ranks.say(f"left out {causes.total():,} of {len(every):,} {what} that don't fit")

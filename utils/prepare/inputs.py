@@ -17,7 +17,7 @@ from utils.hub import is_hub_id
 from utils.prepare.clip_lists import form_of_list
 from utils.prepare.hub_input import fetch_data_set
 from utils.prepare.report import Report
-from utils.prepare.split_names import common_folder, names_below, split_mentioned, splits_by_name
+from utils.prepare.split_names import SPLITS, common_folder, names_below, split_mentioned, splits_by_name
 from utils.prepare.tables import TABLE_SUFFIXES, TAR_SUFFIXES, suffix_of
 from utils.prepare.transcripts import Transcripts, is_second_microphone
 
@@ -47,6 +47,8 @@ def find_inputs(spec: str | list[str], encoding: str | None, renames: dict[str, 
     for part in parts:
         name, _, place = ("", "", part) if not re.match(r"[^/]+=", part) or Path(part).exists() else part.partition("=")
         found = finder.find(place.strip())
+        if name.strip().lower() in SPLITS:
+            found = replace(found, names={file: [*found.names.get(file, ()), name] for file in found.files})
         inputs.append(replace(found, name=name.strip() or found.name, place=Path(place.strip()).expanduser()))
     if len({found.name for found in inputs}) < len(inputs):
         raise UserError("Two inputs would be data sets of one name. Name them: --input=a=PATH,b=PATH.")

@@ -10,6 +10,7 @@ from utils.prepare.splitting import first_with_the_same, hold_out, joined_by
 
 TRAIN, VAL, TEST, UNSTATED, LEFT_OUT = range(5)
 CODES = {"train": TRAIN, "val": VAL, "test": TEST, None: UNSTATED}
+_FEW_ROWS = 10
 
 
 class Placement:
@@ -45,8 +46,11 @@ class Placement:
         if (originals != NONE).any():
             how += "; a cover stays with its original"
         linked = joined_by(groups, first_with_the_same(np.array(self._sides).reshape(-1, 2)[rows]))
-        is_stock_answer = not are_clips and (linked == linked[0]).all()  # such as a "No." that every pair rejects
-        if (linked != groups).any() and not is_stock_answer:
+        if not are_clips:  # a stock answer, such as a "No." that many pairs reject, relates them in no other way
+            _, inverse, sizes = np.unique(linked, return_inverse=True, return_counts=True)
+            most = min(max(_FEW_ROWS, len(rows) // 4), len(rows) - 1)
+            linked = np.where(sizes[inverse] > most, groups, linked)
+        if (linked != groups).any():
             groups, how = linked, f"{how}; so do those that share {'a clip' if are_clips else 'an answer'}"
         held = hold_out(groups, datasets, fraction, seed)
         self.codes[rows[held]] = VAL

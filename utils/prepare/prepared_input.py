@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import funcy
 
-from utils.data.folder import Data, hash_shards, open_data
+from utils.data.folder import TEST_FOLDER, Data, hash_shards, holds_test_rows, open_data
 from utils.data.links import NONE, read_originals
 from utils.data.tokenizer import Tokenizer
 from utils.errors import UserError
@@ -37,6 +37,12 @@ def open_prepared(folders: list[Path]) -> Data:
 
 def read_prepared(folder: Path, keeps_split: bool) -> Iterator[Record]:
     """A record for each recording, with all its windows and copies, so that a new split can't part them."""
+    yield from _records(folder, keeps_split)
+    if holds_test_rows(folder / TEST_FOLDER):
+        yield from (replace(record, split="test") for record in _records(folder / TEST_FOLDER, keeps_split))
+
+
+def _records(folder: Path, keeps_split: bool) -> Iterator[Record]:
     data = open_data(folder, "")
     for split in data.splits:
         originals = read_originals(data, split)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from utils.data.folder import is_data_folder, open_data
+from utils.data.folder import holds_test_rows, is_data_folder, open_data
 from utils.data.processor import Processor
 from utils.errors import UserError
 from utils.prepare.prompts import Prompt, prompts_of_data, read_prompts
@@ -38,9 +38,9 @@ def split_prompts(
             f"val_fraction would have no effect: {val_source or source} has held-out prompts. Leave it out."
         )
     if val_source:
-        if val:
+        if val and val_source != source:
             say(f"note: the {len(val):,} held-out prompts of {source} aren't used, since val_prompts takes their place")
-        val = read_prompts(None, val_source, chat, None)
+        val = _for_validation(val_source, chat) if checks_rows else read_prompts(None, val_source, chat, None)
     elif not val:
         groups = np.array([group_of(str(prompt.text)) for prompt in train])
         is_held = hold_out_groups(groups, val_fraction)
@@ -56,6 +56,13 @@ def split_prompts(
     if n_seen := sum(str(prompt.text) in trained for prompt in val):
         say(f"note: {n_seen:,} validation prompts are also trained on, so only their draws are new")
     return {"train": train, "val": val}
+
+
+def _for_validation(source: str, chat: bool | None) -> list[Prompt]:
+    stated = _as_stated(source, chat)
+    if holds_test_rows(Path(source)) or not (stated["val"] or stated["train"]):
+        raise UserError(f"{source} holds test prompts, which must choose no model. Give others as val_prompts.")
+    return stated["val"] or stated["train"]
 
 
 def _without(prompts: list[Prompt], held_out: list[Prompt]) -> list[Prompt]:

@@ -110,8 +110,10 @@ class Survey:
     def choose_splits(self, val_fraction: float, seed: int) -> bool:
         """Give a split to the rows that state none, and say whether there were any."""
         originals, codes = self._originals(), self._placement.codes
-        if (codes == TEST).any():
-            self._keep_the_test_apart()
+        self._drop_copies("test", (TRAIN, VAL, UNSTATED))
+        self._drop_copies("val", (TRAIN, UNSTATED))
+        if (codes == TEST).any() and not (codes == VAL).any():
+            codes[codes == TRAIN] = UNSTATED
         is_unstated = codes == UNSTATED
         had_unstated = bool(is_unstated.any())
         if len(self._text_files) < _MIN_TEXT_FILES and not self._group_by:
@@ -156,14 +158,11 @@ class Survey:
             self._report.bad(BadRow(self._load(self._offsets[place]).origin, problem))
             self._placement.splits[place] = LEFT_OUT
 
-    def _keep_the_test_apart(self) -> None:
-        """No other split has a copy of a test row. If none is stated for validation, training rows are taken."""
+    def _drop_copies(self, split: str, among: tuple[int, ...]) -> None:
         codes, contents = self._placement.codes, np.array(self._contents)
-        for place in np.flatnonzero(np.isin(contents, contents[codes == TEST]) & ~np.isin(codes, (TEST, LEFT_OUT))):
-            self._report.drop("a copy of a test row", self._load(self._offsets[place]).origin)
+        for place in np.flatnonzero(np.isin(contents, contents[codes == CODES[split]]) & np.isin(codes, among)):
+            self._report.drop(f"a copy of a {split} row", self._load(self._offsets[place]).origin)
             codes[place] = LEFT_OUT
-        if not (codes == VAL).any():
-            codes[codes == TRAIN] = UNSTATED
 
     def _name_unheard_prompts(self) -> None:
         """Of a few words that are each said many times, the user may want the model to learn all."""
@@ -196,7 +195,7 @@ class Survey:
         if self.first and record.kind != self.first.kind:
             kinds = f"holds {record.kind}, but {self.first.origin} holds {self.first.kind}"
             raise UserError(f"{record.origin} {kinds}. Prepare them apart.")
-        if bool(record.split) != has_splits:
+        if bool(record.split) != has_splits and not isinstance(record.sides[0], Stored):
             raise UserError(f"{record.origin}: only some rows have a split. Give every row one, or none.")
 
     def _check_group(self, record: Record) -> None:

@@ -205,6 +205,8 @@ def _agree(
 ) -> tuple[str | Conversation, tuple[Side, ...]]:
     """Bring a prompt and its replies to one form. Sides that are whole dialogues give the prompt themselves."""
     if all(isinstance(part, str | None) for part in (prompt, *sides)):
+        if isinstance(prompt, str) and _TURN_MARKER.search(prompt):  # which the sides may repeat
+            sides = [side.removeprefix(prompt) for side in sides]
         if prompt is not None:
             return prompt, tuple(sides)
         shared = split_implicit_prompt(*sides)

@@ -14,7 +14,7 @@ import numpy as np
 
 from utils.audio.codec import Codec
 from utils.audio.recordings import Clip, read_recording, write_wav
-from utils.data.folder import RESUMABLE, TEST_FOLDER, Target, new_data_folder, remove_data_folder
+from utils.data.folder import RESUMABLE, Target, new_data_folder, remove_test_rows, test_target
 from utils.data.processor import Processor
 from utils.data.row_layout import Streams
 from utils.data.shards import INDEX, SUFFIXES, SplitWriter, file_names, id_dtype
@@ -42,13 +42,15 @@ def write_data_folder(
 ) -> list[str]:
     """Return the lines of a report. Test rows get a folder of their own, which no trainer takes."""
     write = partial(_write_folder, survey=survey, maker=maker, processor=processor, streams=streams, report=report)
-    lines, lengths = write(target, {"train": "train", "val": "val"})
-    test_folder = target.path / TEST_FOLDER
+    test = test_target(target)
     if survey.count("test"):
-        lines += write(Target(test_folder, target.source, overwrite=True), {"val": "test"})[0]
-        report.notes.append(f"the test rows are kept apart; to measure on them: evaluate.py --data_dir={test_folder}")
+        test.check()
+    lines, lengths = write(target, {"train": "train", "val": "val"})
+    if survey.count("test"):
+        lines += write(test, {"val": "test"})[0]
+        report.notes.append(f"the test rows are kept apart; to measure on them: evaluate.py --data_dir={test.path}")
     else:
-        remove_data_folder(test_folder)
+        remove_test_rows(test.path)
     if names := sorted(survey.fields - {"dataset", "cover_of"}):
         report.notes.append(f"not trained on, and kept in metas_*.jsonl: {', '.join(names)}")
     return lines + report.lines() + (length_bias(lengths) if _kind_of(survey) == "pairs" else [])
