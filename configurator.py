@@ -9,86 +9,35 @@ A setting is an annotated global above the call to `configure`, or in a file tha
 import ast
 import difflib
 import inspect
-import math
 import os
-import re
 import sys
 import traceback
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from types import ModuleType, NoneType, UnionType
-from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
+from types import ModuleType
+from typing import Any, Literal, NamedTuple, get_origin
 
 from utils.errors import UserError, exit_on_user_error
+from utils.settings import (
+    BOOLEANS,
+    Chance,
+    Config,
+    Count,
+    NonNegative,
+    Portion,
+    Positive,
+    Share,
+    Template,
+    Verbatim,
+    Whole,
+    converted,
+    described,
+    options_of,
+)
 
-
-class _Rule(NamedTuple):
-    wording: str
-    holds: Callable[[Any], bool]
-
-
-Count = Annotated[int, _Rule("above 0", lambda value: value > 0)]
-Whole = Annotated[int, _Rule("that is 0 or more", lambda value: value >= 0)]
-Positive = Annotated[float, _Rule("above 0", lambda value: value > 0)]
-NonNegative = Annotated[float, _Rule("that is 0 or more", lambda value: value >= 0)]
-Share = Annotated[float, _Rule("from 0 to below 1", lambda value: 0 <= value < 1)]
-Portion = Annotated[float, _Rule("above 0 and up to 1", lambda value: 0 < value <= 1)]
-Chance = Annotated[float, _Rule("from 0 to 1", lambda value: 0 <= value <= 1)]
-Verbatim = Annotated[str, _Rule("as it is", lambda value: True)]  # also "none", and text that starts with ~/
-Template = Annotated[str, _Rule("that isn't empty", bool)]  # {name} becomes that setting's value
-
-_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-_MARKS = " '\"[]{}"  # so that a list or mapping may also be typed as in JSON
-_TYPE_NAMES: dict[Any, str] = {
-    list[str]: "a list such as a,b",
-    dict[str, str]: "a mapping such as a=b,c=d",
-    int: "a whole number",
-    float: "a number",
-    bool: "True or False",
-    str: "text",
-    NoneType: "None",
-}
-
-
-class Config(dict[str, Any]):
-    """Every setting's final value, also as an attribute. `given` names those that the user set, in order."""
-
-    given: tuple[str, ...] = ()
-    restored: frozenset[str] = frozenset()  # taken from an earlier attempt at the job
-    defaults: Mapping[str, Any] = {}
-    files: Mapping[str, tuple[str, ...]] = {}  # each config file, and the settings on which it had the last word
-    templates: Mapping[str, str] = {}  # before their fields were filled in
-    script: Path = Path()
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(name)
-        return self[name]
-
-    def over(self, stored: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
-        """These settings, where a preloaded model's value comes before a default, and after what the user gave."""
-        merged = {**self, **stored, **{name: self[name] for name in self.given if self[name] is not None}}
-        return {name: merged[name] for name in names if merged.get(name) is not None}
-
-    def give(self, name: str, value: Any) -> None:
-        """As if the user had, after all else."""
-        self[name] = value
-        self.given = (*(other for other in self.given if other != name), name)
-
-    def fill(self, defaults: Mapping[str, Any]) -> None:
-        """Put other defaults in place of the script's."""
-        self.update({name: value for name, value in defaults.items() if name not in (*self.given, *self.restored)})
-
-    def refuse(self, names: Iterable[str], reason: str) -> None:
-        """Stop if any of these settings was given, since it would be ignored. One that is switched off isn't."""
-        asked = [name for name in names if name in self.given and name not in self.restored and self._is_on(name)]
-        if asked:
-            raise UserError(f"{', '.join(asked)} would have no effect, because {reason}. Leave it out.")
-
-    def _is_on(self, name: str) -> bool:
-        value = self[name]
-        return not (value is None or value is False or value == self.defaults.get(name) == 0)
+__all__ = ["Chance", "Config", "Count", "NonNegative", "Portion", "Positive", "Share", "Template", "Verbatim", "Whole"]
+__all__ += ["configure"]
 
 
 class _Setting(NamedTuple):
@@ -125,10 +74,10 @@ def configure(
             own = "" if from_flag else " Start a variable of your own with an underscore."
             raise UserError(f"{origin}: unknown setting '{name}'. Did you mean '{nearest}'?{own} See --help.")
         try:
-            config.give(name, _convert(value, settings[name].kind, from_flag))
+            config.give(name, converted(value, settings[name].kind, from_flag))
         except ValueError:
-            raise UserError(f"{origin}: {name} must be {_describe(settings[name].kind)}, not {value!r}.") from None
-        if Verbatim not in _options(settings[name].kind) and str(config[name]).startswith("~/"):
+            raise UserError(f"{origin}: {name} must be {described(settings[name].kind)}, not {value!r}.") from None
+        if Verbatim not in options_of(settings[name].kind) and str(config[name]).startswith("~/"):
             config[name] = os.path.expanduser(config[name])  # which the shell doesn't do after `=`
 
     files, flags = _split_arguments(sys.argv[1:], settings)
@@ -147,7 +96,7 @@ def configure(
     }
     if adjust:
         adjust(config)
-    config.templates = {name: config[name] for name in declared if Template in _options(declared[name].kind)}
+    config.templates = {name: config[name] for name in declared if Template in options_of(declared[name].kind)}
     for name in (name for name, template in config.templates.items() if template is not None):
         config[name] = _expand(name, config)
     if restore:
@@ -156,17 +105,12 @@ def configure(
     return config
 
 
-def values_in(path: Path) -> dict[str, Any]:
-    """What a config file assigns, when it runs alone."""
-    return {name: value for name, value, _ in _run_config_file(path, Config(), ())}
-
-
 def _take_over(config: Config, stored: Mapping[str, Any], settings: Mapping[str, _Setting]) -> None:
     """A value that isn't today's default counts as given, ahead of the command's own."""
     values = {}
     for name in (name for name in stored if name in settings):
         with suppress(ValueError):  # a job may have noted what the setting led to, in its place
-            values[name] = _convert(stored[name], settings[name].kind, from_flag=False)
+            values[name] = converted(stored[name], settings[name].kind, from_flag=False)
     config.update(values)
     config.restored = frozenset(values)
     chosen = [name for name, value in values.items() if name in config.given or value != config.defaults.get(name)]
@@ -200,8 +144,8 @@ def _split_arguments(arguments: list[str], settings: Mapping[str, _Setting]) -> 
         name = name.replace("-", "_")
         if not equals and name in settings:
             following = arguments[0] if arguments else "--"
-            options = _options(settings[name].kind)
-            is_value = following.lower() in (*_BOOLEANS, "auto") or (str in options and not following.startswith("--"))
+            options = options_of(settings[name].kind)
+            is_value = following.lower() in (*BOOLEANS, "auto") or (str in options and not following.startswith("--"))
             if bool in options and not is_value:
                 text = "True"
             elif following.startswith("--"):
@@ -242,63 +186,6 @@ def _run_config_file(path: Path, config: Config, known: Container[str]) -> Itera
             yield name, value, f"{path}{lines.get(name, '')}"
 
 
-def _options(kind: Any) -> tuple[Any, ...]:
-    return get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
-
-
-def _convert(value: Any, kind: Any, from_flag: bool) -> Any:
-    """Give `value` the type `kind`, or raise ValueError. Only a flag's text is parsed."""
-    nothing = ("",) if Verbatim in _options(kind) else ("", "none")
-    if NoneType in _options(kind) and (value is None or (from_flag and value.lower() in nothing)):
-        return None
-    for option in _options(kind):
-        base, *rules = get_args(option) if get_origin(option) is Annotated else (option,)
-        try:
-            converted = _convert_plain(value, base, from_flag)
-        except (ValueError, KeyError):
-            continue
-        if all(rule.holds(converted) for rule in rules):
-            return converted
-    raise ValueError(value)
-
-
-def _convert_plain(value: Any, kind: Any, from_flag: bool) -> Any:
-    if get_origin(kind) is Literal and value in get_args(kind):
-        return value
-    if kind is str and isinstance(value, str | Path):
-        return str(value)
-    if kind == list[str] and isinstance(value, str | list | tuple):
-        items = [item.strip(_MARKS) for item in value.split(",")] if isinstance(value, str) else list(value)
-        return [_convert_plain(item, str, from_flag) for item in items if item != ""]
-    if kind == dict[str, str] and isinstance(value, str | dict):
-        entries = (
-            [re.split("[:=]", entry, maxsplit=1) for entry in re.split("[,;]", value)]
-            if isinstance(value, str)
-            else value.items()
-        )
-        return {str(key).strip(_MARKS): str(item).strip(_MARKS) for key, item in entries}
-    if kind is bool and (from_flag or isinstance(value, bool)):
-        return _BOOLEANS[str(value).lower()]
-    if kind in (int, float) and (from_flag or not isinstance(value, bool | str)):
-        number = float(str(value))
-        if kind is float and math.isfinite(number):
-            return number
-        if number.is_integer():  # also 1e4; digits are read as they are, since a float would round large ones
-            return int(value) if str(value).isdigit() else int(number)
-    raise ValueError(value)
-
-
-def _describe(kind: Any) -> str:
-    def one(option: Any) -> str:
-        if get_origin(option) is Literal:
-            return "one of " + ", ".join(map(str, get_args(option)))
-        if get_origin(option) is Annotated:
-            return f"{one(get_args(option)[0])} {get_args(option)[1].wording}"
-        return _TYPE_NAMES[option]
-
-    return ", or ".join(map(one, _options(kind)))
-
-
 def _expand(name: str, config: Config) -> str:
     try:
         return config[name].format_map(config)
@@ -314,7 +201,7 @@ def _help(usage: str, settings: Mapping[str, _Setting], defaults: Config, others
         if setting.heading != heading:
             heading = setting.heading
             lines.append(f"\n{heading}")
-        choices = f" ({_describe(setting.kind)})" if get_origin(setting.kind) is Literal else ""
+        choices = f" ({described(setting.kind)})" if get_origin(setting.kind) is Literal else ""
         lines.append(f"  {f'--{name}={defaults[name]}':<38} {setting.comment}{choices}".rstrip())
     if others:
         lines.append("\nalso accepted, with no default\n  " + ", ".join(others))

@@ -13,14 +13,12 @@ from configurator import configure
 import torch
 from filelock import FileLock
 
-from model import GPT
 from utils.errors import UserError, exit_on_user_error
 from utils.files import atomic, refuse_to_replace
 from utils.gpt.exports import holds_only_an_export, write_pt, write_transformers
-from utils.gpt.initialization import new_parameters
-from utils.gpt.storage import open_model
-from utils.nn.model_files import find_model
-from utils.nn.rounding import rounded
+from utils.gpt.storage import open_whole_model
+from utils.model_files import find_model
+from utils.nn.layers import rounded
 
 # export
 checkpoint: str | None = None  # a run or model folder, a .pt file, or a hub id
@@ -38,9 +36,7 @@ def main() -> None:
         raise UserError("Name the model to export: --checkpoint=out/pretrain.")
     if format == "transformers" and out_dir.endswith(".pt"):
         raise UserError(f"format=transformers writes a folder, and out_dir={out_dir} names a .pt file. Change either.")
-    stored = open_model(find_model(checkpoint, "checkpoint")).merged()
-    with torch.device("meta"):
-        new_parameters(GPT(stored.config), stored, strict=True, say=print)
+    stored = open_whole_model(find_model(checkpoint, "checkpoint"))
     target = Path(out_dir)
     is_pt = format == "pt" or (format is None and target.suffix == ".pt")
     if is_pt and target.suffix != ".pt":

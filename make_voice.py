@@ -9,7 +9,6 @@ Each stage is one of the other scripts, and its command is printed. After a stop
 import shlex
 import subprocess
 import sys
-from contextlib import closing
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,18 +20,15 @@ from utils.audio.recordings import Clip
 from utils.errors import UserError, exit_on_user_error
 from utils.files import fingerprint, is_ours, read_json, refuse_to_replace, sole_writer, write_json
 from utils.gpt.storage import open_model
-from utils.gpt.voice_tables import has_several_voices, prepared_splits, write_tables
-from utils.nn.model_files import hash_weights
-from utils.pages.voice import write_voice_page
-from utils.prepare.fields import renames_of
+from utils.gpt.voice import has_several_voices, prepared_splits, write_tables, write_voice_page
+from utils.model_files import has_finished, hash_weights
 from utils.prepare.inputs import find_inputs
 from utils.prepare.reading import InputReader
-from utils.prepare.records import Record
+from utils.prepare.records import Record, renames_of
 from utils.prepare.report import Report
 from utils.prepare.survey import Survey
 from utils.rewards.judges import parse_rewards
-from utils.rewards.recognisers import language_code
-from utils.train.folder import has_finished
+from utils.rewards.words import language_code
 from utils.train.hardware import has_fast_bfloat16
 from utils.train.ranks import pick_device
 
@@ -144,11 +140,11 @@ def _as_flag(value: Any) -> str:
 def _read_input() -> list[Record]:
     assert input
     report, renames = Report(skip_bad_rows), renames_of(columns)
-    with closing(Survey(report, None, None)) as survey:
-        for found in find_inputs(input, encoding, renames, report):
-            survey.add(found.name, InputReader(found, encoding, renames, report).records())
-        survey.choose_splits(0.0, 0)
-        records = [record for split in ("train", "val", "test") for record in survey.records(split)]
+    survey = Survey(report)
+    for found in find_inputs(input, encoding, renames, report):
+        survey.add(found.name, InputReader(found, encoding, renames, report).records())
+    survey.choose_splits(0.0, 0)
+    records = [record for split in ("train", "val", "test") for record in survey.records(split)]
     if records[0].kind != "recordings" or 0 in survey.sample_rates:
         raise UserError(f"{records[0].origin} is no single recording. Give recordings with transcripts as --input.")
     if not any(record.prompt for record in records):

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from dataclasses import MISSING, asdict, dataclass, fields, replace
 from functools import cached_property, partial
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import funcy
 import torch
@@ -16,12 +16,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from utils.data.batch import Batch, Segment
-from utils.data.row_layout import RowLayout
-from utils.nn.attention import Attend, Attention, SegmentAttention
-from utils.nn.costs import activation_bytes, flops
-from utils.nn.norm import RMSNorm
-from utils.nn.scoring import Head, cross_entropies, product_dtype, summed_by_row
+if TYPE_CHECKING or not __package__:
+    from utils.nn import Attend, Attention, Batch, Head, RMSNorm, RowShape, Segment, SegmentAttention, costs, scoring
+else:  # in a program that imports nanopref, and may have a `utils` of its own
+    from .utils.nn import Attend, Attention, Batch, Head, RMSNorm, RowShape, Segment, SegmentAttention, costs, scoring
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -33,7 +31,7 @@ _WORTH_RECOMPUTING = 1 << 19  # values in an MLP's hidden layer
 
 
 @dataclass(frozen=True, kw_only=True)
-class GPTConfig(RowLayout):
+class GPTConfig(RowShape):
     """Stored with every model. train_pretrain.py explains most fields. A default here must never change."""
 
     n_layer: int
@@ -50,22 +48,15 @@ class GPTConfig(RowLayout):
     use_qk_norm: bool = False
     rope_theta: float = 10_000.0
     rope_scaling: dict[str, Any] | None = None  # as transformers gives it: linear or llama3
-    max_position_embeddings: int | None = None  # of an imported model, kept for its export
     embed_scale_factor: float = 1.0
     tie_word_embeddings: bool = True
     attention_sliding_window_size: int | None = None
     global_every_n_layers: int = 0
-    trained_contexts: str = ""  # the settings that have given its rows contexts, with commas between
     stage: int = 0  # how often pretraining has been continued
 
     def window(self, layer: int) -> int | None:
         is_global = self.global_every_n_layers and (layer + 1) % self.global_every_n_layers == 0
         return None if is_global else self.attention_sliding_window_size
-
-    @property
-    def context(self) -> int:
-        """The positions that it can read. Tuning an imported model on shorter rows takes none away."""
-        return max(self.block_size, self.max_position_embeddings or 0)
 
     @cached_property
     def depth_config(self) -> "GPTConfig":
@@ -113,7 +104,7 @@ class _Attention(nn.Module):
         self.k_norm = RMSNorm(config.d_head, config.norm_eps) if config.use_qk_norm else nn.Identity()
 
     def forward(self, x: Tensor, rope: Tensor, attend: Attend) -> Tensor:
-        x = x.to(product_dtype(x))  # once, and not for each projection
+        x = x.to(scoring.product_dtype(x))  # once, and not for each projection
         q, k, v = (proj(x).unflatten(1, (-1, self.d_head)) for proj in (self.q_proj, self.k_proj, self.v_proj))
         q, k = _rotate(self.q_norm(q), rope), _rotate(self.k_norm(k), rope)  # (T, heads, d_head)
         return self.o_proj(attend(q, k, v).flatten(1))
@@ -128,7 +119,7 @@ class _MLP(nn.Module):
         self.down_proj = nn.Linear(config.d_mlp, config.n_embd, config.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.to(product_dtype(x))
+        x = x.to(scoring.product_dtype(x))
         gate, up = self.gate_proj(x), self.up_proj(x)
         if torch.compiler.is_compiling() or not torch.is_grad_enabled() or gate.numel() < _WORTH_RECOMPUTING:
             return self._gated(gate, up)
@@ -197,18 +188,18 @@ class GPT(nn.Module):
     def forward(self, batch: Batch, z_loss_scale: float = 0.0) -> Tensor:
         """Summed cross-entropy, (rows, streams)."""
         losses = self.target_losses(batch, {stream: self.head(stream) for stream in batch.targets}, z_loss_scale)
-        return summed_by_row(losses, batch.targets, batch.n_rows)
+        return scoring.summed_by_row(losses, batch.targets, batch.n_rows)
 
     def target_losses(self, batch: Batch, heads: dict[str, Head], z_loss_scale: float = 0.0) -> Tensor:
         """(targets,), stream after stream."""
         hidden = self.hidden(batch.tokens, batch.position_ids, SegmentAttention(batch.segments))
         if batch.frames is None:
-            return cross_entropies(hidden, heads, batch.targets, z_loss_scale)
+            return scoring.cross_entropies(hidden, heads, batch.targets, z_loss_scale)
         later = self.config.depth_streams[1:]
-        first_losses = cross_entropies(hidden, heads, funcy.omit(batch.targets, later), z_loss_scale)
+        first_losses = scoring.cross_entropies(hidden, heads, funcy.omit(batch.targets, later), z_loss_scale)
         deep = self._along_frames(hidden, batch.frames)
         return torch.cat(
-            [first_losses, cross_entropies(deep, heads, funcy.project(batch.targets, later), z_loss_scale)]
+            [first_losses, scoring.cross_entropies(deep, heads, funcy.project(batch.targets, later), z_loss_scale)]
         )
 
     def hidden(self, tokens: Tensor, position_ids: Tensor, attention: Attention, seen: Tensor | None = None) -> Tensor:
@@ -243,7 +234,7 @@ class GPT(nn.Module):
         return torch.randn(shape, generator=generator) * std
 
     def flops(self, batch: Batch) -> float:
-        return flops(self.config, batch)
+        return costs.flops(self.config, batch)
 
     def activation_bytes(self, batch: Batch, bytes_per_value: int, grad_checkpointing: bool) -> int:
-        return activation_bytes(self.config, batch, bytes_per_value, grad_checkpointing)
+        return costs.activation_bytes(self.config, batch, bytes_per_value, grad_checkpointing)

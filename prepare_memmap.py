@@ -10,51 +10,44 @@ $ python prepare_memmap.py --inspect=data/pairs --block_size=256
 
 import tempfile
 from collections.abc import Iterable
-from contextlib import closing
 from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 from configurator import Count, NonNegative, Positive, Share, Whole, configure
 
-import numpy as np
+import funcy
 
-from utils.audio.aligned_codec import AlignedCodec
-from utils.audio.codec import Codec
-from utils.audio.levelled_codec import LEVEL_DB, SILENCE_DB, LevelledCodec
-from utils.audio.mel_codec import MelCodec
 from utils.audio.melodies import write_melodies
 from utils.audio.recordings import Clip, read_codes
-from utils.audio.semantic_codec import SemanticCodec
-from utils.audio.storage import fetch_codec
-from utils.data.folder import Data, Target, is_data_folder, open_data, processor_of_data
-from utils.data.phonemes import PhonemeTokenizer
+from utils.data.batch import Streams
+from utils.data.folder import Data, Target, is_data_folder, open_data
 from utils.data.processor import Processor
-from utils.data.row_layout import Streams
-from utils.data.tokenizer import Tokenizer, fit_tokenizer
-from utils.data.tokenizer_files import load_tokenizer
 from utils.errors import UserError, exit_on_user_error
 from utils.files import fingerprint
-from utils.gpt.storage import is_csm, open_model, processor_of_model
-from utils.nn.model_files import find_model
+from utils.gpt.storage import open_model, place_of, processor_like
+from utils.layouts import layout_of_data
+from utils.layouts.csm import as_csm
+from utils.layouts.flattened import as_flattened
+from utils.layouts.layout import Layout
+from utils.model_files import find_model
 from utils.prepare.adoption import FixedWidth, adopt_fixed_width, adopt_nanogpt, nanogpt_tokenizer
-from utils.prepare.audio_rows import AudioRows
-from utils.prepare.code_cache import Encoders
-from utils.prepare.dialogues import as_replies
-from utils.prepare.fields import renames_of
-from utils.prepare.fitting import clips_to_fit, texts_to_fit
+from utils.prepare.audio_rows import AudioRows, Cutter
+from utils.prepare.encoders import Encoders, cores_of_a_rank, one_thread
+from utils.prepare.fitting import clips_to_fit, holds_transcripts, new_codec, texts_to_fit, tokenizer_for_speech
 from utils.prepare.inputs import Input, find_inputs, with_splits_by_name
-from utils.prepare.inspection import inspect_folder
 from utils.prepare.prepared_input import PreparedRows, open_prepared, read_prepared
 from utils.prepare.reading import InputReader
-from utils.prepare.records import Sampled, Stored
-from utils.prepare.report import Report
+from utils.prepare.records import Sampled, Stored, as_replies, renames_of
+from utils.prepare.report import Report, inspect_folder
 from utils.prepare.survey import Survey
-from utils.prepare.tables import check_encoding, field_name, open_text
-from utils.prepare.takes import Cutter
 from utils.prepare.text_rows import TextRows
-from utils.prepare.workers import cores_of_a_rank, one_thread
 from utils.prepare.writing import RowMaker, write_data_folder
+from utils.text.phonemes import PhonemeTokenizer
+from utils.text.reading import check_encoding, open_text
+from utils.text.tokenizer import Tokenizer, fit_tokenizer
+from utils.text.tokenizer_files import load_tokenizer
 from utils.train.ranks import join_ranks
 
 # input and output
@@ -79,7 +72,7 @@ inspect: bool | str = False  # describe and verify this data folder (True: the o
 block_size: Count | None = None  # say what this length would cut; None: a new model's default
 # tokenizer
 like: str | None = None  # a model, run, data folder or hub id whose tokenizer and codec to reuse
-tokenizer: str = "bytes"  # bytes, char, bpe, phonemes, a tokenizer.json, a model folder or a hub id
+tokenizer: str = "auto"  # bytes, char, bpe, phonemes, a file, a model or a hub id; auto: phonemes for speech, or bytes
 bpe_vocab_size: Count = 4096  # the end token included
 language: str = "en-us"  # of phonemes: one of `espeak-ng --voices`
 speech_format: str | None = None  # lay rows out for csm, for orpheus, or as in a file like config/orpheus.json
@@ -99,8 +92,8 @@ trim_silence: bool = False  # cut the silence at each recording's ends; stored w
 coarse_n_codebooks: Whole = 7  # streams after the one semantic stream
 sample_rate: Count | None = None  # of the built-in codec; None: the recordings' usual rate, up to 24,000
 codebook_size: Count = 256  # of the built-in codec
-parallel_codebooks: bool = False  # of the built-in codec: each takes its own part of a frame, and refines no other
-align: bool = False  # add a first stream that walks through the transcript; for speech, with the built-in codec
+parallel_codebooks: bool | None = None  # of the built-in codec: each takes its own part of a frame; None: for speech
+align: bool | None = None  # add a first stream that walks through the transcript; None: for speech, if codec is mel
 semantic_model: str | None = None  # make the semantic stream from this speech encoder, such as a wav2vec2
 semantic_layer: Count = 6  # whose features are clustered
 semantic_codebook_size: Count | None = None  # None: 256 with semantic_model, and 4,000 for fixed-width shards
@@ -126,17 +119,8 @@ tokenizer_filename: str = "tokenizer_60k.json"  # unless tokenizer or like is gi
 config = configure(globals())
 
 # The settings that each kind of job reads. Any other that is given is refused.
-_ALWAYS = (
-    "input",
-    "out_dir",
-    "overwrite",
-    "like",
-    "workers",
-    "device",
-    "master_addr",
-    "master_port",
-    "join_timeout_seconds",
-)
+_FOR_RANKS = ("workers", "device", "master_addr", "master_port", "join_timeout_seconds")
+_ALWAYS = ("input", "out_dir", "overwrite", "like", *_FOR_RANKS)
 _FOR_ROWS = ("skip_bad_rows", "seed")
 _FOR_FILES = ("encoding", "columns", "split_by_name")
 _FOR_CONVERSATIONS = ("chat", "chat_template", "last_turn_only")
@@ -147,7 +131,7 @@ _FOR_FIXED_WIDTH = (*(field.name for field in fields(FixedWidth)), "data_coarse_
 
 @exit_on_user_error()
 def main() -> None:
-    with join_ranks(device, master_addr, master_port, join_timeout_seconds) as ranks, one_thread():
+    with config.call(join_ranks) as ranks, one_thread():
         encoders = Encoders(ranks, workers or cores_of_a_rank(len(ranks.on_this_node)))
         if ranks.is_main:
             with encoders.leading():
@@ -205,97 +189,100 @@ def _prepare(
             *_FOR_CODES,
             *_FOR_CONVERSATIONS,
             "speech_format",
-            *_cutting_settings(),
         ]
-        _allow_only(
-            [*possible, *_tokenizer_settings(), *_codec_settings()], "it belongs to another tokenizer, codec or job"
-        )
-    borrowed = _processor_of(like)
-    if speech_format not in (None, "csm"):
-        borrowed = borrowed.flattened_as(speech_format)
-    template = _read_template()
-    report = Report(skip_bad_rows)
-    renames = renames_of(columns)
+        possible += [*_cutting_settings(), *_tokenizer_settings(), *_codec_settings()]
+        _allow_only(possible, "it belongs to another tokenizer, codec or job")
+    borrowed = processor_like(like)
+    if speech_format and speech_format != "csm":
+        borrowed = as_flattened(borrowed, speech_format)
+    template, report, renames = _read_template(), Report(skip_bad_rows), renames_of(columns)
     inputs = find_inputs(spec, encoding, renames, report)
-    if split_by_name:
-        inputs = with_splits_by_name(inputs)
+    inputs = with_splits_by_name(inputs) if split_by_name else inputs
     prepared = _open_prepared(inputs, borrowed)
     target = _target(folder or Path("data") / inputs[0].name, [found.place for found in inputs])
+
+    # The first pass checks every row and chooses its split.
+    survey = config.call(Survey, report)
     has_template = template or (borrowed.tokenizer and borrowed.tokenizer.settings.get("chat_template"))
-    is_for_chat = has_template and chat is not False
-    cutter = Cutter(window_seconds, augment_copies, augment_speed, augment_gain_db, seed)
-    with closing(Survey(report, group_by and field_name(group_by), window_seconds)) as survey:
-        keeps_split = not set(_FOR_SPLITTING) & set(config.given)
-        for found in inputs:
-            if prepared:
-                survey.add(found.name, read_prepared(found.files[0], keeps_split))
-            else:
-                records = InputReader(found, encoding, renames, report).records()
-                survey.add(found.name, map(as_replies, records) if is_for_chat else records)
-        survey.refuse_repeats()
-        was_split = survey.choose_splits(val_fraction, seed)
-        assert survey.first
-        side = survey.first.sides[0]
-        if isinstance(side, Sampled):
-            config.refuse(["tokenizer"], "sampled pairs hold their model's own ids")
-            like = like or survey.first.meta.get("sampled_from")
-            borrowed = _processor_of(like)
-        if checks_settings:
-            _allow_only_for(survey, was_split, borrowed, like)
-        for remark in report.take_remarks():  # before the long work, for which there may be no point
-            print(remark, flush=True)
-
+    for found in inputs:
         if prepared:
-            keeps_tokenizer = not like and "tokenizer" not in config.given
-            borrowed = Processor(
-                (prepared.processor if keeps_tokenizer else borrowed).tokenizer, prepared.processor.codec
-            )
-        text_tokenizer = borrowed.tokenizer or _tokenizer(texts_to_fit(survey, tokenizer, encoding, template))
-        if not text_tokenizer.gives_text_back and not isinstance(side, Clip | Stored | Sampled):
-            raise UserError(f"Phonemes are for recordings, and this is {survey.first.kind}. Choose another tokenizer.")
-        text_tokenizer = text_tokenizer.with_template(template) if template else text_tokenizer
-        if survey.first.kind == "documents" or chat is not None or isinstance(side, list):
-            text_tokenizer = text_tokenizer.for_plain_text(survey.first.kind == "documents" or chat is False)
-        processor = Processor(text_tokenizer)
-        maker: RowMaker
-        if prepared:
-            processor = replace(processor, codec=borrowed.codec)
-            if borrowed.codec and borrowed.codec.is_aligned:
-                processor.require_same(prepared.processor, target.path, prepared.path)
-            streams = Streams(**prepared.streams | {"text_codebook_size": text_tokenizer.size})
-            maker = PreparedRows(text_tokenizer, report)
-        elif isinstance(side, Clip):
-            processor = _for_recordings(replace(borrowed, tokenizer=text_tokenizer), survey, cutter, report)
-            assert processor.tokenizer
-            sizes = processor.codec.streams if processor.codec else _sizes_of_codes(read_codes(side).shape[1])
-            streams = Streams(text_codebook_size=processor.tokenizer.size, **sizes)
-            maker = AudioRows(processor, list(streams.audio_streams.values()), cutter, encoders)
-            if processor.flattened:
-                streams = Streams(text_codebook_size=text_tokenizer.size)
+            survey.add(found.name, read_prepared(found.files[0], keeps_split=not config.stated(_FOR_SPLITTING)))
         else:
-            streams = Streams(text_codebook_size=text_tokenizer.size)
-            if isinstance(side, Sampled) and like:  # a model may have no codec, fewer streams than it, or spare ids
-                processor = replace(borrowed, tokenizer=text_tokenizer)
-                processor = processor.flattened_as(survey.first.meta.get("speech_format"))
-                model = open_model(find_model(like, "like")).config
-                streams = Streams(**{field.name: getattr(model, field.name) for field in fields(Streams)})
-            maker = TextRows(text_tokenizer, processor, streams, encoding, chat, last_turn_only, _n_workers())
-        lines = write_data_folder(target, survey, maker, processor, streams, report)
-        if encoders.n_reused:
-            lines.append(f"went on from an earlier run, which had encoded {encoders.n_reused:,} rows")
-        print(f"wrote {target.path}", *lines, sep="\n  ")
+            records = InputReader(found, encoding, renames, report).records()
+            survey.add(found.name, map(as_replies, records) if has_template and chat is not False else records)
+    survey.refuse_repeats()
+    was_split = survey.choose_splits(val_fraction, seed)
+    assert survey.first
+    side, meta = survey.first.sides[0], survey.first.meta
+    if isinstance(side, Sampled):
+        config.refuse(["tokenizer"], "sampled pairs hold their model's own ids")
+        like = like or meta.get("sampled_from")
+        borrowed = processor_like(like)
+        borrowed = as_flattened(borrowed, meta["speech_format"]) if like and meta.get("speech_format") else borrowed
+    if checks_settings:
+        _allow_only_for(survey, was_split, borrowed, like)
+    for remark in report.take_remarks():  # before the long work, for which there may be no point
+        print(remark, flush=True)
+
+    # The second pass encodes them.
+    if prepared:
+        keeps_tokenizer = not like and "tokenizer" not in config.given
+        borrowed = Processor((prepared.processor if keeps_tokenizer else borrowed).tokenizer, prepared.processor.codec)
+    layout = _layout(survey, _processor(survey, borrowed, template, report), prepared, like)
+    maker: RowMaker = config.call(TextRows, layout, _n_workers())
+    if prepared:
+        if layout.says_whole_prompt:  # so its codes hold for one tokenizer only
+            layout.processor.require_same(prepared.processor, target.path, prepared.path)
+        maker = PreparedRows(layout.tokenizer, report)
+    elif isinstance(side, Clip):
+        layout.refuse(config)
+        maker = AudioRows(layout, config.call(Cutter), encoders)
+    lines = write_data_folder(target, survey, maker, layout.processor, layout.stored_streams, report)
+    if encoders.n_reused:
+        lines.append(f"went on from an earlier run, which had encoded {encoders.n_reused:,} rows")
+    print(f"wrote {target.path}", *lines, sep="\n  ")
 
 
-def _for_recordings(processor: Processor, survey: Survey, cutter: Cutter, report: Report) -> Processor:
-    """With what `like` hasn't given."""
-    assert processor.tokenizer
+def _processor(survey: Survey, borrowed: Processor, template: str | None, report: Report) -> Processor:
+    """With the tokenizer and the codec that `like` hasn't given."""
+    assert survey.first
+    side, kind = survey.first.sides[0], survey.first.kind
+    is_new = not (borrowed.tokenizer or speech_format)
+    is_speech = is_new and isinstance(side, Clip) and holds_transcripts(survey)
+    name = tokenizer_for_speech(survey, "language" in config.given) if is_speech and tokenizer == "auto" else tokenizer
+    text = borrowed.tokenizer or _tokenizer(name, texts_to_fit(survey, name, encoding, template))
+    if not text.gives_text_back and not isinstance(side, Clip | Stored | Sampled):
+        raise UserError(f"Phonemes are for recordings, and this is {kind}. Choose another tokenizer.")
+    text = text.with_template(template) if template else text
+    if kind == "documents" or chat is not None or isinstance(side, list):
+        text = text.for_plain_text(kind == "documents" or chat is False)
+    if not isinstance(side, Clip | Stored | Sampled):
+        return Processor(text)
+    processor = replace(borrowed, tokenizer=text)
     if not processor.codec and any(survey.sample_rates):
-        processor = replace(processor, codec=_codec(survey, cutter, report, processor.tokenizer))
-    if processor.codec and processor.codec.is_aligned:
-        config.refuse(["window_seconds"], "an aligned row holds all of its transcript")
+        can_align = is_speech and codec == "mel" and not semantic_model and not window_seconds
+        aligns = can_align if align is None else align
+        is_parallel = can_align and aligns if parallel_codebooks is None else parallel_codebooks
+        clips = partial(clips_to_fit, survey, config.call(Cutter), report)
+        made = config.call(new_codec, survey, clips, text, align=aligns, parallel_codebooks=is_parallel)
+        if made.streams["coarse_n_codebooks"] != coarse_n_codebooks + aligns:
+            config.refuse(["coarse_n_codebooks"], f"{codec} always writes all of its streams")
+        processor = replace(processor, codec=made)
     if processor.codec and processor.codec.ignores_level:
         config.refuse(["augment_gain_db"], "this codec brings every recording to one level")
-    return processor.as_csm() if speech_format == "csm" else processor
+    return as_csm(processor) if speech_format == "csm" else processor
+
+
+def _layout(survey: Survey, processor: Processor, prepared: Data | None, like: str | None) -> Layout:
+    assert survey.first and processor.tokenizer
+    side, streams = survey.first.sides[0], {"text_codebook_size": processor.tokenizer.size}
+    if prepared:
+        streams = prepared.streams | streams
+    elif isinstance(side, Clip):
+        streams |= processor.codec.streams if processor.codec else _sizes_of_codes(read_codes(side).shape[1])
+    elif isinstance(side, Sampled) and like:  # a model may have no codec, fewer streams than it, or spare ids
+        streams = funcy.project(vars(open_model(find_model(like, "like")).config), Streams.__annotations__)
+    return layout_of_data(streams, processor)
 
 
 def _open_prepared(inputs: list[Input], borrowed: Processor) -> Data | None:
@@ -335,6 +322,8 @@ def _allow_only_for(survey: Survey, was_split: bool, borrowed: Processor, like: 
         raise UserError(f"like={like} is a speech model, and the input is {kind}. Give the recordings themselves.")
     if isinstance(side, Clip) and not borrowed.codec:
         read += _codec_settings() if any(survey.sample_rates) else _FOR_CODES
+    if tokenizer == "auto" and not (isinstance(side, Clip) and holds_transcripts(survey)):
+        read = funcy.lwithout(read, "language")
     how = "" if was_split else " with a split of its own, by a column or by names (see split_by_name)"
     coded = ", coded as in --like" if like else ""
     _allow_only(read, f"the input is {kind}{how}{coded}")
@@ -345,13 +334,13 @@ def _adopt_nanogpt(folder: Path, target: Target) -> None:
     text_tokenizer = _stated_tokenizer() or nanogpt_tokenizer(folder)
     if text_tokenizer is None:
         print("There is no meta.pkl, so these are taken to be GPT-2's ids, as nanoGPT takes them.")
-        text_tokenizer = load_tokenizer(_place_of("openai-community/gpt2", "tokenizer"))
+        text_tokenizer = load_tokenizer(place_of("openai-community/gpt2", "tokenizer"))
     lines = adopt_nanogpt(folder, target, text_tokenizer.for_plain_text(True), _n_workers())
     print(f"adopted {folder} as {target.path}", *lines, sep="\n  ")
 
 
 def _adopt_fixed_width(folder: Path, target: Target) -> None:
-    stated, borrowed = _stated_tokenizer(), _processor_of(like)
+    stated, borrowed = _stated_tokenizer(), processor_like(like)
     read = [*_ALWAYS, *_FOR_CODES, *_FOR_FIXED_WIDTH, *(_tokenizer_settings() if stated else ["tokenizer_filename"])]
     _allow_only(read, f"{folder} holds fixed-width shards")
     if name := next(
@@ -377,22 +366,10 @@ def _adopt_fixed_width(folder: Path, target: Target) -> None:
             f"The codec of {like} has {borrowed.codec.streams}, but the settings say {sizes}. Correct them."
         )
     streams = Streams(text_codebook_size=text_tokenizer.size - text_tokenizer.has_added_end, **sizes)
-    layout = FixedWidth(**{field.name: config[field.name] for field in fields(FixedWidth)})
+    layout = config.call(FixedWidth)
     processor = Processor(text_tokenizer, borrowed.codec)
     lines = adopt_fixed_width(folder, target, layout, streams, processor, file, semantic_rate_hz, _n_workers())
     print(f"adopted {folder} as {target.path}", *lines, sep="\n  ")
-
-
-def _tokenizer(texts: Iterable[str]) -> Tokenizer:
-    if tokenizer in ("bytes", "char", "bpe"):
-        return fit_tokenizer(tokenizer, texts, bpe_vocab_size)
-    if tokenizer == "phonemes":
-        return PhonemeTokenizer.fit(texts, language)
-    if Path(tokenizer).is_file():
-        return load_tokenizer(Path(tokenizer))
-    named = _processor_of(tokenizer, "tokenizer").tokenizer
-    assert named
-    return named
 
 
 def _read_template() -> str | None:
@@ -405,39 +382,22 @@ def _read_template() -> str | None:
     return source
 
 
+def _tokenizer(name: str, texts: Iterable[str]) -> Tokenizer:
+    if name in ("auto", "bytes", "char", "bpe"):
+        return fit_tokenizer(name, texts, bpe_vocab_size)
+    if name == "phonemes":
+        return PhonemeTokenizer.fit(texts, language)
+    return (
+        load_tokenizer(Path(name))
+        if Path(name).is_file()
+        else cast(Tokenizer, processor_like(name, "tokenizer").tokenizer)
+    )
+
+
 def _stated_tokenizer() -> Tokenizer | None:
     if tokenizer in ("char", "bpe", "phonemes"):
         raise UserError(f"tokenizer={tokenizer} is fitted to text, and these are shards. Name the one that made them.")
-    return _processor_of(like).tokenizer or (_tokenizer([]) if "tokenizer" in config.given else None)
-
-
-def _codec(survey: Survey, cutter: Cutter, report: Report, text_tokenizer: Tokenizer) -> Codec:
-    if 0 in survey.sample_rates:
-        raise UserError("The input mixes recordings and .npy codes. Name the codes' codec with --like, or part them.")
-    clips = partial(clips_to_fit, survey, cutter, report)
-
-    def waves(rate: int) -> Iterable[np.ndarray]:
-        return (wave for wave, _ in clips(rate))
-
-    n_streams = coarse_n_codebooks + (semantic_model is None)
-    if n_streams == 0:
-        raise UserError("semantic_model needs coarse_n_codebooks of 1 or more. A trainer can still leave them out.")
-    made: Codec
-    if codec == "mel":
-        rate = sample_rate or min(survey.sample_rates.most_common(1)[0][0], 24_000)
-        made = MelCodec.fit(waves(rate), rate, n_streams, codebook_size, seed, parallel_codebooks)
-    else:
-        made = fetch_codec(codec, n_streams)
-        if made.streams["coarse_n_codebooks"] + 1 != n_streams:
-            config.refuse(["coarse_n_codebooks"], f"{codec} always writes all of its streams")
-    if semantic_model:
-        made = SemanticCodec.fit(made, semantic_model, semantic_layer, semantic_codebook_size or 256, waves, seed)
-    if normalize_level or trim_silence:
-        made = LevelledCodec(made, LEVEL_DB if normalize_level else None, SILENCE_DB if trim_silence else None)
-    if align:
-        said = ((wave, text_tokenizer.encode_start(text)) for wave, text in clips(made.sample_rate))
-        made = AlignedCodec.fit(made, said, text_tokenizer.size)
-    return made
+    return processor_like(like).tokenizer or (_tokenizer(tokenizer, []) if "tokenizer" in config.given else None)
 
 
 def _sizes_of_codes(n_streams: int) -> dict[str, int]:
@@ -449,24 +409,15 @@ def _sizes_of_codes(n_streams: int) -> dict[str, int]:
     return {name: config[name] or 0 for name in _FOR_CODES} | {"coarse_n_codebooks": n_coarse}
 
 
-def _place_of(name: str, setting: str) -> Path:
-    return Path(name) if is_data_folder(Path(name)) else find_model(name, setting, with_weights=False)
-
-
-def _processor_of(name: str | None, setting: str = "like") -> Processor:
-    if name is None:
-        return Processor()
-    path = _place_of(name, setting)
-    if is_csm(path):  # whose codec is among its weights
-        path = find_model(name, setting)
-    processor = processor_of_data(path) if is_data_folder(path) else processor_of_model(path)
-    if processor.tokenizer is None:
-        raise UserError(f"{setting}={name} has no tokenizer. Give the data folder that it was trained on.")
-    return processor
-
-
 def _tokenizer_settings() -> list[str]:
-    return [] if like else ["tokenizer", *{"bpe": ["bpe_vocab_size"], "phonemes": ["language"]}.get(tokenizer, [])]
+    return (
+        []
+        if like
+        else [
+            "tokenizer",
+            *{"bpe": ["bpe_vocab_size"], "phonemes": ["language"], "auto": ["language"]}.get(tokenizer, []),
+        ]
+    )
 
 
 def _codec_settings() -> list[str]:

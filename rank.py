@@ -17,15 +17,17 @@ from configurator import Count, NonNegative, Positive, Whole, configure
 import funcy
 
 from utils.data.folder import hash_shards, open_data
+from utils.data.samples import SCORE_FIELDS, Sample, prompt_groups, read_samples, unfinished_warning
 from utils.data.selection import FILTER_FORMAT
 from utils.errors import UserError, exit_on_user_error
-from utils.files import VERSIONED, append_lines, is_ours, refuse_to_replace, sole_writer, write_json, write_jsonl
-from utils.pages.ballot import Ballot
-from utils.pages.listening import make_server
-from utils.preference.pairing import Ranking, pair_row, sample_of_row, spread_within_prompts
+from utils.files import is_ours, refuse_to_replace, sole_writer, write_json, write_jsonl
+from utils.layouts import layout_of_data, sample_of_row
+from utils.pages.listening import Ballot, make_server
+from utils.preference.pairing import Ranking, pair_by_score, pair_row, spread_within_prompts
+from utils.resuming import append_lines, read_lines
 from utils.rewards.judges import Rewards, unread_settings
-from utils.rewards.samples import SCORE_FIELDS, Sample, prompt_groups, read_samples, unfinished_warning
 from utils.rewards.scores import describe_scores, score_into_file
+from utils.rewards.settings import *
 from utils.train.hardware import tune
 from utils.train.ranks import Ranks, join_ranks
 
@@ -33,12 +35,6 @@ from utils.train.ranks import Ranks, join_ranks
 samples: str = "out/samples"  # a folder that sample.py wrote, or a file of rows like its samples.jsonl
 out_dir: str | None = None  # gets pairs.jsonl, and scores.jsonl or votes.jsonl; None: the samples' folder
 overwrite: bool = False  # score again the samples that have their scores
-# reward
-reward: list[str] | None = None  # wer:MODEL, speaker, quality, file.py:function...; several as a*2,b*0.5
-language: str = "en"  # of the speech, for wer, cer and asr: a code or a name
-max_silence_seconds: Positive = 2.0  # wer, cer, speaker and quality count a longer silence as a flaw
-asr_choices: list[str] | None = None  # all that a clip could say; asr is then the right one's log-probability
-whisper_seconds: Positive = 5.0  # asr pads clips to a multiple of this for Whisper; less is faster
 # pairs
 pairs_per_prompt: Count | None = None  # at most; None: all of the better half against the worse half
 min_margin: NonNegative = 0.0  # the least difference in reward that makes a pair
@@ -64,7 +60,7 @@ _RowOf = Callable[[Sample, Sample], Sample]  # chosen, rejected -> a row of pair
 @exit_on_user_error()
 def main() -> None:
     _check_settings()
-    with join_ranks(device, master_addr, master_port, join_timeout_seconds) as ranks:
+    with config.call(join_ranks) as ranks:
         if data_dir and filtered_indices_path:
             _write_filter(Path(data_dir), Path(filtered_indices_path), ranks)
         else:
@@ -101,7 +97,9 @@ def _by_reward(candidates: Sequence[Sample], folder: Path, target: Path, row_of:
     ranking = _ranking(scores, rewards, groups, ranks)
     ranks.on_main(lambda: write_jsonl(target / "scores.jsonl", scores))  # the totals may have other weights now
     single = (group for group in groups if not _is_joined(candidates[group[0]]))
-    pairs = [pair for group in single for pair in ranking.pairs(group)[:pairs_per_prompt]]
+    pairs = [
+        pair for group in single for pair in pair_by_score(ranking.totals, group, ranking.beats)[:pairs_per_prompt]
+    ]
     if not pairs:
         looser = "lower min_margin, or leave out win_on_all" if win_on_all else "or lower min_margin"
         raise UserError(
@@ -146,15 +144,15 @@ def _by_ear(candidates: Sequence[Sample], folder: Path, target: Path, row_of: _R
 
 
 def _write_filter(folder: Path, path: Path, ranks: Ranks) -> None:
-    if not is_ours(path, VERSIONED + rb',\n  "train": \['):
+    if not is_ours(path, "train"):
         refuse_to_replace([path], "filtered_indices_path")
     data = open_data(folder, ranks.on_main(lambda: hash_shards(folder)))
     if data.kind != "pairs" or not data.splits["train"]:
         raise UserError(f"{folder} holds no pairs, and a filter keeps the training pairs that a reward agrees with.")
-    rewards = _rewards(ranks)
+    rewards, codec = _rewards(ranks), layout_of_data(data.streams, data.processor).player
 
     def score(places: range) -> list[Sample]:
-        scored = rewards.score([sample_of_row(data, "train", i) for i in places])
+        scored = rewards.score([sample_of_row(data, "train", i) for i in places], codec=codec)
         return [funcy.project(one, SCORE_FIELDS) for one in scored]
 
     rows = range(len(data.splits["train"]))
@@ -171,7 +169,7 @@ def _write_filter(folder: Path, path: Path, ranks: Ranks) -> None:
 
 def _rewards(ranks: Ranks) -> Rewards:
     tune(ranks.device, "float32")
-    return Rewards(reward, ranks.device, asr_choices, whisper_seconds, language, max_silence_seconds)
+    return config.call(Rewards, reward, ranks.device)
 
 
 def _ranking(scores: list[Sample], rewards: Rewards, groups: list[list[int]], ranks: Ranks) -> Ranking:
@@ -197,7 +195,7 @@ def _require_ours(folder: Path) -> None:
     refuse_to_replace(record for record in (scores, votes) if not is_ours(record))
     if not is_ours(scores) and not is_ours(votes):
         refuse_to_replace([pairs])
-    if reward != ["human"] and votes.exists() and pairs.exists() and not is_ours(pairs, rb'"ranked_by": \['):
+    if reward != ["human"] and votes.exists() and any("ranked_by" not in row for row in read_lines(pairs)):
         raise UserError(f"{pairs} was made from listeners' votes, and a reward won't replace it. Give another out_dir.")
 
 

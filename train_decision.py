@@ -12,17 +12,16 @@ from configurator import Chance, Count, NonNegative, Positive, Share, Template, 
 from torch import Tensor
 
 from utils.decision.batch import DecisionBatch
-from utils.decision.loss import is_right, loss_terms
+from utils.decision.model import is_right, loss_terms
 from utils.decision.questions import TYPES, QuestionType
 from utils.decision.report import calibrate_and_report
 from utils.decision.task import open_decision_inputs
 from utils.errors import exit_on_user_error
-from utils.gpt import settings as gpt_settings
-from utils.train.interfaces import Mean
+from utils.train.folder import settings_of_the_run
 from utils.train.ranks import join_ranks
-from utils.train.resuming import settings_of_the_run
 from utils.train.settings import *
 from utils.train.start import start_run
+from utils.train.task import Mean
 
 # data and output
 data_dir: str = "data/decisions"  # a JSONL, CSV or Parquet file, or a folder of them
@@ -72,7 +71,7 @@ epochs: Positive | None = None  # or passes over the data; with neither, one pas
 learning_rate: NonNegative = 5e-5  # the encoder's peak
 head_lr: NonNegative = 2e-4  # the heads'
 min_lr: NonNegative | None = None  # where the decay ends, and head_lr in proportion; None: a tenth of the peak
-warmup_iters: Whole = 0  # steps of linear warm-up
+warmup_iters: Whole | None = None  # steps of linear warm-up; None: a twentieth of the run
 lr_decay_iters: Whole | None = None  # the step at which the decay ends; None: the last
 beta1: Share = 0.9  # AdamW's decay of the mean gradient
 beta2: Share = 0.98  # and of the mean squared gradient
@@ -80,7 +79,7 @@ weight_decay: NonNegative = 0.01  # not on norms and biases
 grad_clip: NonNegative = 1.0  # the largest gradient norm; 0: no limit
 spike_factor = 1.8
 
-config = configure(globals(), also=gpt_settings.__annotations__, restore=settings_of_the_run)
+config = configure(globals(), restore=settings_of_the_run)
 
 
 def _objective(outputs: dict[str, Tensor], batch: DecisionBatch) -> tuple[Mean, dict[str, Mean]]:
@@ -96,8 +95,7 @@ def _objective(outputs: dict[str, Tensor], batch: DecisionBatch) -> tuple[Mean, 
 
 @exit_on_user_error()
 def main() -> None:
-    config.refuse(gpt_settings.__annotations__, "only train_pretrain.py and train_dpo.py implement it")
-    with join_ranks(device, master_addr, master_port, join_timeout_seconds) as ranks:
+    with config.call(join_ranks) as ranks:
         inputs = open_decision_inputs(config, ranks)
         with start_run(config, ranks, inputs.task) as run:
             for step in run.steps(lambda batch: _objective(run.model(batch), batch)[1]):
@@ -106,7 +104,7 @@ def main() -> None:
                 step.update()
             if not eval_only:
                 dtype = run.plan.dtype
-                calibrate_and_report(Path(out_dir), ranks, inputs.val, inputs.test, dtype, config, with_page=report)
+                calibrate_and_report(Path(out_dir), ranks, inputs.val, inputs.test, dtype, with_page=report)
 
 
 if __name__ == "__main__":

@@ -13,28 +13,20 @@ import torch
 from torch import Tensor
 
 from utils.data.batch import Batch
-from utils.data.misfits import LongRows
+from utils.data.selection import LongRows, examples_of
 from utils.errors import UserError, exit_on_user_error
 from utils.gpt.legacy_settings import LEGACY_SETTINGS, PRETRAINING_ONLY, apply_legacy_settings
-from utils.gpt.report import write_report
+from utils.gpt.report import judge_of, trial_on_data, write_report
 from utils.gpt.settings import *
 from utils.gpt.task import Inputs, open_inputs
-from utils.preference.losses import (
-    REFERENCE_FREE,
-    LossType,
-    ScoredPairs,
-    check_loss_settings,
-    preference_loss,
-    usual_settings,
-)
+from utils.preference.losses import LOSSES, LossType, ScoredPairs, preference_loss, usual_settings
 from utils.preference.reference import NoReference, Reference, load_reference, mean_losses
-from utils.rewards.judges import parse_rewards
-from utils.train.interfaces import Mean
+from utils.train.folder import settings_of_the_run
 from utils.train.ranks import Ranks, join_ranks
-from utils.train.resuming import settings_of_the_run
 from utils.train.run import Run
 from utils.train.settings import *
 from utils.train.start import start_run
+from utils.train.task import Mean
 
 # data and output
 data_dir: str = "data/demo/pairs"  # pairs, made by prepare_memmap.py
@@ -78,7 +70,7 @@ max_iters: Whole | None = None  # steps in the run
 epochs: Positive | None = None  # or passes over the data; with neither, one pass
 learning_rate: NonNegative = 1e-5  # the peak
 min_lr: NonNegative | None = None  # where the decay ends; None: a tenth of the peak
-warmup_iters: Whole = 0  # steps of linear warm-up
+warmup_iters: Whole | None = None  # steps of linear warm-up; None: a twentieth of the run
 lr_decay_iters: Whole | None = None  # the step at which the decay ends; None: the last
 beta1: Share = 0.9  # AdamW's decay of the mean gradient
 beta2: Share = 0.95  # and of the mean squared gradient
@@ -89,11 +81,12 @@ grad_clip: NonNegative = 1.0  # the largest gradient norm; 0: no limit
 def _adjust(config: Config) -> None:
     apply_legacy_settings(config)
     if "do_ipo" not in config:  # such files were written against the defaults above, for either loss
-        reduction = config.logp_reduction if "logp_reduction" in config.given else None
-        config.fill(usual_settings(config.loss_type, reduction))
+        config.fill(usual_settings(config.loss_type, **config.stated(["logp_reduction"])))
 
 
 config = configure(globals(), also=LEGACY_SETTINGS, adjust=_adjust, restore=settings_of_the_run)
+with exit_on_user_error():
+    _loss_of = config.call(preference_loss)
 
 
 def _objective(
@@ -103,7 +96,7 @@ def _objective(
     pairs = ScoredPairs.of(losses, ref_losses, batch.counts, weights, logp_reduction)
     # With h = (log p - log ref) of the chosen side minus that of the rejected side,
     # ipo is (h - 1 / (2 beta))^2, and sigmoid is -log sigmoid(beta h).
-    preference = preference_loss(loss_type, pairs.logp, pairs.ref_logp, dpo_beta, label_smoothing, simpo_gamma)
+    preference = _loss_of(pairs.logp - pairs.ref_logp)
     loss = preference + sft_loss_scale * pairs.chosen_loss  # (pairs,)
     is_clipped = pairs.chosen_loss > (clip or torch.inf)  # a NaN isn't, and so is seen
 
@@ -120,7 +113,8 @@ def _objective(
 @exit_on_user_error()
 def main() -> None:
     _check_settings()
-    with join_ranks(device, master_addr, master_port, join_timeout_seconds) as ranks:
+    judge = judge_of(reward)
+    with config.call(join_ranks) as ranks:
         inputs = open_inputs(config, ranks, paired=True)
         weights = inputs.stream_weights
         with start_run(config, ranks, inputs.task) as run:
@@ -140,30 +134,26 @@ def main() -> None:
                     step.backward(loss, metrics)
                 step.update()
             if report and not eval_only:
-                options = {"with_samples": not dummy_data, "with_before": preload_strict}
-                write_report(Path(out_dir), ranks, inputs, config, reward=reward, **options)
+                trial = trial_on_data(inputs.data, inputs.layout, ranks.device, not dummy_data, judge)
+                write_report(run, trial, with_before=preload_strict)
 
 
 def _reference(run: Run, ranks: Ranks, inputs: Inputs) -> Reference | NoReference:
     if lora_dropout or config.get("dropout"):
         ranks.say("note: dropout is off in DPO, or the policy would never match its reference")
-    if loss_type in REFERENCE_FREE:
+    if not LOSSES[loss_type].has_reference:
         ranks.say(f"{loss_type} has no reference, so nothing is cached and the cache's settings have no effect")
         return NoReference()
     depends_on = inputs.start | {"data": inputs.data.fingerprint}
     folder, rows = Path(cache_dir or inputs.data.path), eval_loss_batch_size or batch_size
-    streams = inputs.layout.scored_streams
-    return load_reference(
-        run, ranks, inputs.splits, streams, run.model, depends_on, folder, model_cache_loss_name, rows
-    )
+    every = {split: examples_of(inputs.data, split, inputs.layout, paired=True) for split in inputs.data.splits}
+    streams = inputs.layout.shape.scored_streams
+    return load_reference(run, every, streams, run.model, depends_on, folder, model_cache_loss_name, rows)
 
 
 def _check_settings() -> None:
     if eval_only or not report:
         config.refuse(["reward"], "no report is written")
-    elif reward:
-        parse_rewards(reward)
-    check_loss_settings(loss_type, logp_reduction, label_smoothing, simpo_gamma)
     if name := next((name for name in PRETRAINING_ONLY if config.get(name)), None):
         raise UserError(
             f"{name}={config[name]} is unsupported in DPO, whose rows must stay as the reference scored them. Set it "

@@ -15,22 +15,19 @@ from torch import Tensor
 
 from utils.data.batch import to_device
 from utils.errors import UserError, exit_on_user_error
-from utils.gpt.online import open_online_inputs, reference_policy, rollout_maker
-from utils.gpt.report import write_online_report
-from utils.gpt.reward_gradient import heard_likelihoods
-from utils.gpt.rollouts import PromptBatch, Rollouts
-from utils.nn.preloading import own_copy
-from utils.pages.report import logged_rows
-from utils.pages.warnings import online_warnings
+from utils.gpt.online import open_online_inputs, reference_policy
+from utils.gpt.report import Trial, write_report
+from utils.gpt.rollouts import OnlineInputs, PromptBatch, RolloutMaker, Rollouts, heard_likelihoods
+from utils.pages.report import logged_rows, online_warnings
 from utils.preference.losses import preference_loss, usual_settings
-from utils.rewards.judges import parse_rewards, unread_settings
+from utils.rewards.judges import Rewards, parse_rewards, unread_settings
 from utils.rewards.settings import *
-from utils.train.interfaces import Mean
+from utils.train.folder import settings_of_the_run
 from utils.train.ranks import join_ranks
-from utils.train.resuming import settings_of_the_run
 from utils.train.run import Run
 from utils.train.settings import *
 from utils.train.start import start_run
+from utils.train.task import Mean
 
 # prompts and output
 prompts: str | None = None  # a file of them: one a line, or rows with a prompt field; or a data folder
@@ -83,7 +80,7 @@ max_iters: Whole | None = None  # steps in the run
 epochs: Positive | None = None  # or passes over the prompts; with neither, one pass
 learning_rate: NonNegative = 1e-5  # the peak
 min_lr: NonNegative | None = None  # where the decay ends; None: a tenth of the peak
-warmup_iters: Whole = 0  # steps of linear warm-up
+warmup_iters: Whole | None = None  # steps of linear warm-up; None: a twentieth of the run
 lr_decay_iters: Whole | None = None  # the step at which the decay ends; None: the last
 beta1: Share = 0.9  # AdamW's decay of the mean gradient
 beta2: Share = 0.95  # and of the mean squared gradient
@@ -93,7 +90,7 @@ grad_clip: NonNegative = 1.0  # the largest gradient norm; 0: no limit
 
 def _adjust(config: Config) -> None:
     if config.objective == "sigmoid":
-        config.fill(usual_settings("sigmoid", config.logp_reduction if "logp_reduction" in config.given else None))
+        config.fill(usual_settings("sigmoid", **config.stated(["logp_reduction"])))
 
 
 config = configure(globals(), adjust=_adjust, restore=settings_of_the_run)
@@ -128,10 +125,9 @@ def _objective(logp: Tensor, sampled_logp: Tensor, ref_logp: Tensor, rows: Rollo
     elif objective == "sft":
         loss = mean(-logp, counts=torch.isin(rows.target_rows, rows.pairs(pairs_per_prompt)[:, 1]))
     else:
-        assert objective != "diffro"
         pairs = rows.pairs(pairs_per_prompt)
         sides, ref_sides = (rows.by_row(each, logp_reduction)[pairs] for each in (logp, ref_logp))
-        loss = Mean.of(preference_loss(objective, sides, ref_sides, dpo_beta, label_smoothing=0.0))
+        loss = Mean.of(config.call(preference_loss, loss_type=objective)(sides - ref_sides))
     return loss, {"loss": loss, **rows.metrics, **metrics}
 
 
@@ -148,15 +144,18 @@ def _diffro(
 @exit_on_user_error()
 def main() -> None:
     _check_settings()
-    with join_ranks(device, master_addr, master_port, join_timeout_seconds) as ranks:
+    with config.call(join_ranks) as ranks:
         if top_k or top_p < 1 or guidance_scale != 1:
             ranks.say(
                 "note: top_k, top_p and guidance change what is drawn, and the objective doesn't correct for that"
             )
         inputs = open_online_inputs(config, ranks, _has_reference())
         with start_run(config, ranks, inputs.task) as run:
-            maker = rollout_maker(config, inputs, run)
-            reference = reference_policy(inputs, run) if _has_reference() else None
+            precision = getattr(torch, run.plan.dtype)
+            rewards = config.call(Rewards, reward, ranks.device, precision)
+            eval_rewards = config.call(Rewards, eval_reward, ranks.device, precision) if eval_reward else None
+            maker = config.call(RolloutMaker, run, inputs, rewards, eval_rewards, objective != "diffro")
+            reference = reference_policy(inputs, ranks.device, precision) if _has_reference() else None
             warned: set[str] = set()
 
             def measure(batch: PromptBatch) -> dict[str, Mean]:
@@ -181,9 +180,17 @@ def main() -> None:
                         step.backward(*_objective(logp, *fixed[i], rows))
                     step.update()
             if report and not eval_only:
-                write_online_report(Path(out_dir), maker, own_copy(Path(out_dir)) or inputs.stored.path, config)
+                write_report(run, _trial(inputs, eval_rewards or rewards), with_before=True)
             elif not eval_only:
                 _warn(run, warned)
+
+
+def _trial(inputs: OnlineInputs, judge: Rewards) -> Trial:
+    """For the report, with draws that the run hasn't seen."""
+    asked, note = inputs.sets["val"] or inputs.sets["train"], "With the run's sampling settings"
+    fooled = " The model was tuned for this reward and may have fooled it: eval_reward adds another judge."
+    caveat = "" if eval_reward else fooled
+    return Trial(inputs.layout, asked.requests, asked.split, inputs.sampling, seed + 1, note, lambda _: judge, caveat)
 
 
 def _has_reference() -> bool:

@@ -4,7 +4,6 @@ $ python train_pretrain.py config/pretrain_base.py
 $ torchrun --nproc_per_node=8 train_pretrain.py config/pretrain_music.py --data_dir=data/music
 """
 
-from pathlib import Path
 from typing import Literal
 
 from configurator import Chance, Count, NonNegative, Portion, Positive, Share, Template, Whole, configure
@@ -12,18 +11,18 @@ from configurator import Chance, Count, NonNegative, Portion, Positive, Share, T
 from torch import Tensor
 
 from utils.data.batch import Batch
-from utils.data.misfits import LongRows
+from utils.data.selection import LongRows
 from utils.errors import exit_on_user_error
 from utils.gpt.evaluation import bits_per_character
 from utils.gpt.legacy_settings import LEGACY_SETTINGS, apply_legacy_settings
-from utils.gpt.report import write_report
+from utils.gpt.report import trial_on_data, write_report
 from utils.gpt.settings import *
 from utils.gpt.task import open_inputs
-from utils.train.interfaces import Mean
+from utils.train.folder import settings_of_the_run
 from utils.train.ranks import join_ranks
-from utils.train.resuming import settings_of_the_run
 from utils.train.settings import *
 from utils.train.start import start_run
+from utils.train.task import Mean
 
 # data and output
 data_dir: str = "data/demo"  # made by prepare_memmap.py; it decides the vocabularies and streams
@@ -43,7 +42,7 @@ long_rows: LongRows = "auto"  # for a row that is too long; auto: cut if a lengt
 semantic_shift_factor: Whole | None = None  # frames from the semantic streams to the first coarse one; None: 40 ms
 coarse_shift_factor: Whole | None = None  # frames from one coarse stream to the next; None: 40 ms
 coarse_n_codebooks: Whole | None = None  # use only the first so many coarse streams; None: all
-hears_itself: bool = True  # False: of its own frames an aligned model reads just the first stream, and can't drift
+hears_itself: bool | None = None  # False: of its own frames it reads just the first stream; None: unless aligned
 pack: bool = False  # a step takes as many whole rows as fit in block_size positions for each row of the global batch
 sentence_windows: bool = False  # for a corpus of one sentence a line: windows hold whole lines
 prefix_crop_probability: Chance = 0.0  # the share of a corpus's windows that lose a random start
@@ -69,7 +68,7 @@ use_qk_norm: bool = False  # normalise queries and keys, which steadies high lea
 rope_theta: Positive = 10_000.0  # the base of the rotary position embedding
 embed_scale_factor: Positive = 1.0  # multiplies the summed embeddings
 tie_word_embeddings: bool = True  # the text head is the text embedding
-start_from_codec: bool = False  # new embeddings and heads start alike for codes that sound alike
+start_from_codec: bool | None = None  # new weights start alike for codes that sound alike; None: if aligned
 attention_sliding_window_size: Count | None = None  # positions that a layer sees; None: all
 global_every_n_layers: Whole = 0  # every such layer sees all positions in spite of the window; 0: none
 depth_n_layer: Count | None = None  # blocks of a depth decoder, which writes a frame's codebooks in order; None: none
@@ -93,7 +92,7 @@ max_iters: Whole | None = None  # steps in the run
 epochs: Positive | None = None  # or passes over the data; with neither, one pass
 learning_rate: NonNegative = 1e-3  # the peak; for an imported model 2e-5, or with an adapter 2e-4
 min_lr: NonNegative | None = None  # where the decay ends; None: a tenth of the peak
-warmup_iters: Whole = 0  # steps of linear warm-up
+warmup_iters: Whole | None = None  # steps of linear warm-up; None: a twentieth of the run
 lr_decay_iters: Whole | None = None  # the step at which the decay ends; None: the last
 beta1: Share = 0.9  # AdamW's decay of the mean gradient
 beta2: Share = 0.95  # and of the mean squared gradient
@@ -113,17 +112,17 @@ def _objective(summed: Tensor, batch: Batch, weights: Tensor) -> tuple[Mean, dic
 
 @exit_on_user_error()
 def main() -> None:
-    with join_ranks(device, master_addr, master_port, join_timeout_seconds) as ranks:
+    with config.call(join_ranks) as ranks:
         inputs = open_inputs(config, ranks, paired=False)
         weights = inputs.stream_weights
         train_weights = weights.clone()
         if depth_share < 1:  # so that the streams keep their shares of the loss
-            train_weights[1 - len(inputs.layout.depth_streams) :] /= depth_share
+            train_weights[1 - len(inputs.layout.shape.depth_streams) :] /= depth_share
         with start_run(config, ranks, inputs.task) as run:
 
             def measure(batch: Batch) -> dict[str, Mean]:
                 summed = run.model(batch)
-                return _objective(summed, batch, weights)[1] | bits_per_character(summed, batch, inputs.data.processor)
+                return _objective(summed, batch, weights)[1] | bits_per_character(summed, batch, inputs.layout)
 
             for step in run.steps(measure):
                 for batch in step.micro_batches():
@@ -131,7 +130,7 @@ def main() -> None:
                     step.backward(loss, metrics)
                 step.update()
             if report and not eval_only:
-                write_report(Path(out_dir), ranks, inputs, config, with_samples=not dummy_data)
+                write_report(run, trial_on_data(inputs.data, inputs.layout, ranks.device, is_real=not dummy_data))
 
 
 if __name__ == "__main__":

@@ -12,24 +12,16 @@ from configurator import Config, Count, NonNegative, Positive, Share, Template, 
 from torch import Tensor
 
 from utils.errors import UserError, exit_on_user_error
-from utils.gpt import settings as gpt_settings
-from utils.preference.losses import (
-    REFERENCE_FREE,
-    LossType,
-    ScoredPairs,
-    check_loss_settings,
-    preference_loss,
-    usual_settings,
-)
+from utils.preference.losses import LOSSES, LossType, ScoredPairs, preference_loss, usual_settings
 from utils.preference.reference import NoReference, Reference, load_reference, mean_losses
-from utils.train.interfaces import Mean
-from utils.train.ranks import Ranks, join_ranks
-from utils.train.resuming import settings_of_the_run
+from utils.train.folder import settings_of_the_run
+from utils.train.ranks import join_ranks
 from utils.train.run import Run
 from utils.train.settings import *
 from utils.train.start import start_run
-from utils.vision.batch import VisionBatch
-from utils.vision.report import write_vision_report
+from utils.train.task import Mean
+from utils.vision.answering import write_vision_report
+from utils.vision.examples import VisionBatch
 from utils.vision.task import VisionInputs, open_vision_inputs
 
 # data and output
@@ -61,7 +53,7 @@ llm: str = "HuggingFaceTB/SmolLM2-135M"  # the language model
 image_size: Count = 224  # frames are resized to this square
 query_dim: Count = 384  # features in a query
 deep_query: bool = True  # a query passes every encoder layer, not just the last
-tracking: bool = False  # for video: a glance starts from what the one before it saw, and says where it looked
+tracking: bool | None = None  # a glance starts from what the one before it saw; None: if a new model sees video
 visual_scale: Positive = 0.14  # the size of a visual token, to match the embeddings
 replicate_image_frames: Count = 1  # glances at a still image
 coarse_only: bool = False  # use the static query alone
@@ -94,7 +86,7 @@ max_iters: Whole | None = None  # steps in the run
 epochs: Positive | None = None  # or passes over the data; with neither, one pass
 learning_rate: NonNegative = 1e-4  # the peak
 min_lr: NonNegative | None = None  # where the decay ends, and other rates in proportion; None: a tenth of the peak
-warmup_iters: Whole = 0  # steps of linear warm-up
+warmup_iters: Whole | None = None  # steps of linear warm-up; None: a twentieth of the run
 lr_decay_iters: Whole | None = None  # the step at which the decay ends; None: the last
 beta1: Share = 0.9  # AdamW's decay of the mean gradient
 beta2: Share = 0.95  # and of the mean squared gradient
@@ -103,11 +95,10 @@ grad_clip: NonNegative = 1.0  # the largest gradient norm; 0: no limit
 
 
 def _adjust(config: Config) -> None:
-    reduction = config.logp_reduction if "logp_reduction" in config.given else None
-    config.fill(usual_settings(config.loss_type, reduction))
+    config.fill(usual_settings(config.loss_type, **config.stated(["logp_reduction"])))
 
 
-config = configure(globals(), also=gpt_settings.__annotations__, adjust=_adjust, restore=settings_of_the_run)
+config = configure(globals(), adjust=_adjust, restore=settings_of_the_run)
 _FOR_DPO = ("loss_type", "dpo_beta", "logp_reduction", "label_smoothing", "simpo_gamma", "sft_loss_scale")
 
 
@@ -121,7 +112,7 @@ def _preference(outputs: dict[str, Tensor], ref_losses: Tensor, batch: VisionBat
     """As in train_dpo.py, with one stream."""
     losses, weights = mean_losses(outputs["fine"], batch), ref_losses.new_ones(1)
     pairs = ScoredPairs.of(losses, ref_losses, batch.counts, weights, logp_reduction)
-    preference = preference_loss(loss_type, pairs.logp, pairs.ref_logp, dpo_beta, label_smoothing, simpo_gamma)
+    preference = config.call(preference_loss)(pairs.logp - pairs.ref_logp)
     metrics = {"loss": Mean.of(preference), "likelihood_accuracy": Mean.of(pairs.is_likelier())}
     return Mean.of(preference + sft_loss_scale * pairs.chosen_loss), metrics | pairs.metrics(dpo_beta)
 
@@ -139,12 +130,11 @@ def _passes(outputs: dict[str, Tensor], batch: VisionBatch) -> dict[str, Mean]:
 
 @exit_on_user_error()
 def main() -> None:
-    config.refuse(gpt_settings.__annotations__, "only train_pretrain.py and train_dpo.py implement it")
     _check_settings()
-    with join_ranks(device, master_addr, master_port, join_timeout_seconds) as ranks:
+    with config.call(join_ranks) as ranks:
         inputs = open_vision_inputs(config, ranks)
         with start_run(config, ranks, inputs.task) as run:
-            reference = _reference(run, ranks, inputs)
+            reference = _reference(run, inputs)
 
             def objective(outputs: dict[str, Tensor], batch: VisionBatch) -> tuple[Mean, dict[str, Mean]]:
                 loss, metrics = (
@@ -160,11 +150,13 @@ def main() -> None:
                     step.backward(*objective(outputs, batch))
                 step.update()
             if report and not eval_only:
-                write_vision_report(Path(out_dir), ranks, inputs.splits, config)
+                ranks.on_main(
+                    lambda: write_vision_report(Path(out_dir), inputs.splits["val"] or inputs.splits["train"])
+                )
 
 
-def _reference(run: Run, ranks: Ranks, inputs: VisionInputs) -> Reference | NoReference:
-    if not dpo or loss_type in REFERENCE_FREE:
+def _reference(run: Run, inputs: VisionInputs) -> Reference | NoReference:
+    if not dpo or not LOSSES[loss_type].has_reference:
         return NoReference()
     most_frames = max(1, inputs.splits["train"].store.index["n_frames"].max())
     rows = min(batch_size, 2 * int(max_total_frames // most_frames))
@@ -172,9 +164,7 @@ def _reference(run: Run, ranks: Ranks, inputs: VisionInputs) -> Reference | NoRe
     def summed(batch: VisionBatch) -> Tensor:
         return run.model(batch)["fine"]
 
-    return load_reference(
-        run, ranks, inputs.splits, ["text"], summed, inputs.start, inputs.cache, model_cache_loss_name, rows
-    )
+    return load_reference(run, inputs.splits, ["text"], summed, inputs.start, inputs.cache, model_cache_loss_name, rows)
 
 
 def _check_settings() -> None:
@@ -186,7 +176,7 @@ def _check_settings() -> None:
     if not dpo:
         config.refuse([*_FOR_DPO, "model_cache_loss_name"], "dpo isn't set")
         return
-    check_loss_settings(loss_type, logp_reduction, label_smoothing, simpo_gamma)
+    config.call(preference_loss)  # which checks its settings
     if lambda_coarse or lora_dropout:
         raise UserError("In DPO the policy must match its reference, so lambda_coarse and lora_dropout must be 0.")
     if batch_size % 2:

@@ -23,11 +23,11 @@ from bench.common import OUR_MALLOC, command, matmul_rate, read_metrics, spread,
 from model import GPT
 from utils.data.folder import open_data
 from utils.data.selection import examples_of
-from utils.data.tokenizer_files import load_tokenizer
 from utils.files import write_jsonl
 from utils.gpt.storage import open_model
-from utils.nn.model_files import find_model
-from utils.prepare.table_layouts import split_implicit_prompt
+from utils.model_files import find_model
+from utils.prepare.row_forms import split_implicit_prompt
+from utils.text.tokenizer_files import load_tokenizer
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TRL_SPLITS = (1, 2)  # pairs in a micro-batch; it pads each to its longest row, so larger ones are slower still

@@ -13,10 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from model import GPT, GPTConfig
-from utils.data.batch import Batch, pack
-from utils.data.row_layout import NOTHING, Row, audio_row
-from utils.data.shards import StoredRow
-from utils.gpt.initialization import starting_weight
+from utils.data.batch import NOTHING, Batch, Row, StoredRow, pack
+from utils.gpt.starting_model import starting_weight
 from utils.train import hardware
 from utils.train.optimizer import Optimizer, adamw
 from utils.train.parallel import ParallelModel

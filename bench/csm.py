@@ -19,17 +19,18 @@ import transformers
 from bench.common import command, run_script, timed
 from bench.speech_judges import WORDS
 from model import GPT, GPTConfig
+from utils.audio.codec_table import fetch_codec
 from utils.audio.recordings import Clip, read_recording, resample
-from utils.audio.storage import fetch_codec
 from utils.data.folder import open_data
 from utils.data.processor import Processor
 from utils.data.selection import examples_of
-from utils.data.tokenizer import fit_tokenizer
 from utils.files import write_jsonl
 from utils.gpt.exports import write_transformers
 from utils.gpt.generator import load
 from utils.gpt.loaded_model import LoadedModel
-from utils.rewards.recognisers import SAMPLE_RATE, Recogniser
+from utils.rewards.judge import SAMPLE_RATE
+from utils.rewards.words import Recogniser
+from utils.text.tokenizer import fit_tokenizer
 
 _CPU = torch.device("cpu")
 _RATE = 24_000

@@ -27,8 +27,7 @@ from bench.common import fast_dtype, run_script
 from utils.decision.decider import Decider
 from utils.decision.examples import Questions
 from utils.decision.questions import Question
-from utils.decision.storage import open_decision_model
-from utils.decision.task import open_decision_inputs
+from utils.decision.task import open_decision_inputs, open_decision_model
 from utils.files import read_json, write_jsonl
 from utils.hub import load_from_transformers
 from utils.train.ranks import Ranks

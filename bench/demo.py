@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 from bench.common import run_script
-from utils.rewards.comparison import side_by_side, written_change
-from utils.rewards.samples import read_samples
+from utils.data.samples import read_samples
+from utils.preference.comparison import side_by_side, written_change
 
 _SAME_STEPS = ["--batch_size=16", "--max_iters=50", "--warmup_iters=5", "--learning_rate=3e-4", "--weight_decay=0"]
 

@@ -18,11 +18,11 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from bench.common import QUESTIONS, spread
-from utils.extras import require
+from utils.errors import require
 from utils.gpt.loaded_model import LoadedModel
-from utils.nn.model_files import find_model
-from utils.nn.sampling import Sampling
-from utils.prepare.prompts import Prompt
+from utils.layouts.layout import Prompt
+from utils.model_files import find_model
+from utils.nn.generation import Sampling
 from utils.train.hardware import tune
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

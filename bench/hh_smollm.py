@@ -12,7 +12,7 @@ from pathlib import Path
 from transformers import pipeline
 
 from bench.common import run_script
-from utils.rewards.comparison import share_with_interval
+from utils.preference.comparison import share_with_interval
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

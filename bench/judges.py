@@ -20,7 +20,7 @@ import numpy as np
 import torch
 
 from utils.audio.recordings import Clip, read_recording
-from utils.rewards.interfaces import SAMPLE_RATE
+from utils.rewards.judge import SAMPLE_RATE
 from utils.rewards.judges import Rewards
 from utils.rewards.voices import speaker_embedder
 from utils.train.hardware import tune

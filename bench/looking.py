@@ -25,12 +25,10 @@ from torch import Tensor
 from bench.common import command, run_script
 from bench.patch_tokens import every_patch
 from utils.files import write_jsonl
-from utils.nn.sampling import Sampling
+from utils.nn.generation import Sampling
 from utils.vision.answering import Answerer
-from utils.vision.foveated import Foveated
-from utils.vision.media import Image, Media
-from utils.vision.scenes import Scene, as_turns
-from utils.vision.tracking import track
+from utils.vision.foveated import Foveated, track
+from utils.vision.scenes import Image, Media, Scene, as_turns
 
 _ITEMS = ("banana", "carrots", "cucumber", "milk", "pineapple", "tomato")
 _PLACES = ("northwest", "northeast", "southwest", "southeast")

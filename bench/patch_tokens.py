@@ -17,14 +17,13 @@ import torch
 import torch.nn.functional as F
 
 from bench.common import spread
-from utils.data.row_layout import NOTHING
+from utils.data.batch import NOTHING
 from utils.train.hardware import tune
 from utils.train.parallel import ParallelModel
 from utils.train.ranks import Ranks
-from utils.vision.batch import Encoded, VisionBatch
+from utils.vision.examples import Encoded, VisionBatch
 from utils.vision.foveated import Foveated, FoveatedCollator, Glances
-from utils.vision.media import Media
-from utils.vision.scenes import Scene, as_turns
+from utils.vision.scenes import Media, Scene, as_turns
 from utils.vision.storage import open_vision_model
 
 _PATCH_SIDE = 14

@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from utils.audio.codec_table import load_codec
 from utils.audio.recordings import Clip, read_recording, resample
-from utils.audio.storage import load_codec
+from utils.data.samples import read_samples
 from utils.files import write_json
-from utils.rewards.recognisers import SAMPLE_RATE, Recogniser
-from utils.rewards.samples import read_samples
+from utils.rewards.judge import SAMPLE_RATE
+from utils.rewards.words import Recogniser
 from utils.train.hardware import tune
 
 WORDS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 
 from utils.audio.recordings import Clip, measure, read_recording, resample
 from utils.gpt.generator import Generator, load
-from utils.rewards.interfaces import SAMPLE_RATE
+from utils.rewards.judge import SAMPLE_RATE
 from utils.rewards.voices import speaker_embedder
 
 _TEXT = (

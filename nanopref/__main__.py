@@ -10,19 +10,7 @@ import sys
 
 from nanopref import _HOME
 
-_SCRIPTS = (
-    "prepare_memmap",
-    "train_pretrain",
-    "train_dpo",
-    "train_grpo",
-    "sample",
-    "rank",
-    "evaluate",
-    "export",
-    "make_voice",
-    "train_vlm",
-    "train_decision",
-)
+_SCRIPTS = [path.stem for path in sorted(_HOME.glob("[a-z]*.py")) if path.stem not in ("configurator", "model")]
 
 
 def _usage() -> str:

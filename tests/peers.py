@@ -6,8 +6,8 @@ import torch
 from model import GPT
 from utils.data.batch import Segment
 from utils.gpt.storage import open_model
+from utils.model_files import find_model
 from utils.nn.attention import SegmentAttention
-from utils.nn.model_files import find_model
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SIZES = {"vocab_size": 257, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}

@@ -13,10 +13,10 @@ import pytest
 
 import nanopref
 from tests.helpers import ROOT, metrics, read_jsonl, refused, run
+from utils.data.samples import read_samples
 from utils.errors import UserError
 from utils.files import fingerprint, hash_file
-from utils.pages.ballot import Ballot
-from utils.rewards.samples import read_samples
+from utils.pages.listening import Ballot
 
 RELEASED = ROOT / "tests" / "released"
 OFFERED = json.loads((RELEASED / "settings.json").read_text())

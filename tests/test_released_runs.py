@@ -11,8 +11,8 @@ import pytest
 import nanopref
 from tests.helpers import ROOT, launch, metrics, read_jsonl, run, summary
 from tests.released.runs import RUNS, STEPS, VOICE, VOICE_TIME
-from utils.pages.ballot import Ballot
-from utils.rewards.samples import read_samples
+from utils.data.samples import read_samples
+from utils.pages.listening import Ballot
 
 
 @pytest.fixture(autouse=True)

@@ -10,14 +10,13 @@ import safetensors.torch
 import torch
 
 from tests.helpers import TINY, refused, run, snapshot, write_jsonl
+from utils.audio.codec_table import load_codec
 from utils.audio.neural_codecs import NeuralCodec
-from utils.audio.storage import load_codec
-from utils.data.chat import render
-from utils.data.tokenizer import fit_tokenizer
 from utils.errors import UserError
 from utils.gpt.llama import import_config
 from utils.gpt.storage import open_model
-from utils.nn.families import write_card
+from utils.model_files import write_card
+from utils.text.tokenizer import fit_tokenizer
 
 READ_A_MODEL = ["sample.py", "evaluate.py", "export.py", "train_dpo.py"]
 READ_DATA = ["sample.py", "evaluate.py", "rank.py", "train_pretrain.py"]

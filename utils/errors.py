@@ -1,10 +1,18 @@
-"""A user's mistake: a short message and exit status 2, never a traceback."""
+"""What a user can put right: a mistake, a missing package, or a fault in their own function.
+
+Each gives a short message and exit status 2, never a traceback.
+"""
 
 import errno
+import importlib
 import os
+import runpy
 import sys
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
 
 _REMEDIES = {
     errno.ENOSPC: "Free some space, then run the same command again.",
@@ -19,10 +27,20 @@ _REMEDIES = {
     errno.EEXIST: "A file is in the way; choose another path.",
     errno.EISDIR: "Give a file, not a folder.",
 }
+_T = TypeVar("_T")
 
 
 class UserError(Exception):
     """Something that the user can put right. The message names the cause and the remedy."""
+
+
+@contextmanager
+def at(origin: object) -> Iterator[None]:
+    """Put a place, such as a file and line, before the message of a mistake."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{origin}: {error}") from None
 
 
 @contextmanager
@@ -55,3 +73,30 @@ def failed_write(error: BaseException | None) -> OSError | None:
                 return OSError(number, os.strerror(number), getattr(error, "filename", None))
         error = error.__context__
     return None
+
+
+def require(package: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(package)
+    except ImportError as error:
+        name = package.partition(".")[0].replace("PIL", "pillow")
+        raise UserError(f"{purpose} needs the {name} package ({error}). Run: pip install {name}") from None
+
+
+def load_function(spec: str, duty: str, convert: Callable[[Any], _T]) -> Callable[[Any, str], _T]:
+    """The result takes the function's argument, and words for the occasion. `duty` says what it has to do."""
+    file, _, name = spec.rpartition(":")
+    path = str(Path(file))
+    if not Path(file).is_file():
+        raise UserError(f"{spec} names no file and function. Write it as file.py:function.")
+
+    def attempt(work: Callable[[], Any], occasion: str) -> Any:
+        try:
+            return work()
+        except (Exception, SystemExit) as error:  # whose status could pass for our success
+            lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]
+            place = f"{path}, line {lines[-1]}" if lines else path
+            raise UserError(f"{place}: {error!r}, {occasion}. {duty}") from None
+
+    function = attempt(lambda: runpy.run_path(path)[name], "on loading")
+    return lambda argument, occasion: attempt(lambda: convert(function(argument)), occasion)

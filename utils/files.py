@@ -1,11 +1,14 @@
-"""Atomic writes, hashes, versioned JSON, and which files are ours to replace."""
+"""Atomic writes, hashes, versioned JSON, which files are ours to replace, and a list in a scratch file."""
 
 import hashlib
 import json
 import os
-import re
+import pickle
 import shutil
-from collections.abc import Iterable, Iterator
+import tempfile
+import weakref
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,11 +17,9 @@ import funcy
 from filelock import FileLock, Timeout
 from pydantic import TypeAdapter, ValidationError
 
-from utils.errors import UserError, failed_write
+from .errors import UserError, failed_write
 
 _T = TypeVar("_T")
-VERSIONED = rb'\A\s*\{\s*"format":\s*\d'  # how each of our JSON and JSONL files starts
-_MARK_BYTES = 1 << 24
 
 
 def flush_to_disk(path: Path) -> None:
@@ -85,23 +86,6 @@ def write_jsonl(path: Path, rows: Iterable[Any]) -> None:
         file.writelines(json.dumps(row, default=str) + "\n" for row in rows)
 
 
-def read_whole_lines(path: Path) -> list[bytes]:
-    """Of a file that is appended to, without a last line that a kill cut short."""
-    return (
-        [line for line in path.read_bytes().splitlines(keepends=True) if line.endswith(b"\n")] if path.exists() else []
-    )
-
-
-def append_lines(path: Path, rows: Iterable[Any]) -> None:
-    """Append JSON lines, in place of any that a kill cut short, and wait until they are on disk."""
-    with path.open("a+b") as file:
-        if file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n":
-            file.truncate(sum(map(len, read_whole_lines(path))))
-        file.write("".join(json.dumps(row, default=str) + "\n" for row in rows).encode())
-        file.flush()
-        os.fsync(file.fileno())
-
-
 @contextmanager
 def sole_writer(folder: Path, active: bool = True) -> Iterator[None]:
     """Make a folder and lock it, if `active`. The system frees the lock when its holder dies."""
@@ -115,12 +99,14 @@ def sole_writer(folder: Path, active: bool = True) -> Iterator[None]:
         yield
 
 
-def is_ours(record: Path, mark: bytes = VERSIONED) -> bool:
-    """Whether we wrote `record`, by a pattern in it. Each folder of ours has one, to vouch for the rest."""
+def is_ours(record: Path, key: str = "format") -> bool:
+    """Whether `record` is versioned JSON of ours, with this key. Each folder of ours has one, to vouch for the rest."""
     if not record.is_file():
         return False
-    with record.open("rb") as file:
-        return re.search(mark, file.read(_MARK_BYTES), re.DOTALL) is not None
+    with record.open("rb") as file, suppress(ValueError):
+        value = json.loads(file.readline() if record.suffix == ".jsonl" else file.read())
+        return isinstance(value, dict) and isinstance(value.get("format"), int) and key in value
+    return False
 
 
 def refuse_to_replace(paths: Iterable[Path], setting: str = "out_dir") -> None:
@@ -176,3 +162,29 @@ def require_space(folder: Path, n_bytes: int, setting: str) -> None:
             f"{folder} has {free / 1e6:,.1f} MB free, and the copy needs {n_bytes / 1e6:,.1f} MB. "
             f"Free some space, or point {setting} at a larger disk."
         )
+
+
+class Spool(Sequence[Any]):
+    """A list in a scratch file, for rows that would take too much memory as Python's objects."""
+
+    def __init__(self, items: Iterable[Any] = ()) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._starts = array("q")
+        for item in items:
+            self.add(item)
+
+    def add(self, item: Any) -> int:
+        """Return its place."""
+        self._starts.append(self._file.seek(0, os.SEEK_END))
+        pickle.dump(item, self._file)
+        return len(self) - 1
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __getitem__(self, place: Any) -> Any:
+        if isinstance(place, slice):
+            return [self[one] for one in range(len(self))[place]]
+        self._file.seek(self._starts[place])
+        return pickle.load(self._file)

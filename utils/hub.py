@@ -10,9 +10,8 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from utils.errors import UserError
-from utils.extras import require
-from utils.files import read_json
+from .errors import UserError, require
+from .files import read_json
 
 SETTINGS_FILES = [
     "config.json",

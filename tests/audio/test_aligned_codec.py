@@ -8,9 +8,8 @@ import torch
 
 from tests.helpers import FRAME, letters_wave, random_word
 from utils.audio.aligned_codec import AlignedCodec, _Model
-from utils.audio.kmeans import nearest, parallel_codebooks
-from utils.audio.mel_codec import MelCodec
-from utils.audio.storage import load_codec, save_codec
+from utils.audio.codec_table import load_codec
+from utils.audio.mel_codec import MelCodec, nearest, parallel_codebooks
 from utils.errors import UserError
 
 

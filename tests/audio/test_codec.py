@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from tests.helpers import read_jsonl
+from utils.audio.codec_table import load_codec
 from utils.audio.mel_codec import MelCodec
 from utils.audio.recordings import Clip, read_recording
-from utils.audio.storage import load_codec
 from utils.data.folder import open_data
 
 PITCHES = range(300, 1500, 100)

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import soundfile
 import soxr
+from tokenizers import decoders
 
 from tests.prepare.corpora import RATE, as_bytes, put, put_by_ffmpeg
-from utils.audio import decoders
 from utils.audio.recordings import Clip, measure, read_recording
 from utils.errors import UserError
 

@@ -10,11 +10,11 @@ import transformers
 from tests.audio.networks import NEURAL, OPTIONS, tiny_codec
 from tests.data.reading import prepare, rows_of
 from tests.helpers import TINY, refused, run, tone
-from utils.audio import mimi, neural_codecs
-from utils.audio.levelled_codec import LevelledCodec
+from utils.audio import neural_codecs
+from utils.audio.codec_table import load_codec
 from utils.audio.neural_codecs import NeuralCodec
 from utils.audio.recordings import Clip, read_recording, write_wav
-from utils.audio.storage import load_codec
+from utils.audio.wrapping_codecs import LevelledCodec
 from utils.data.contexts import Context
 
 NOISE = np.random.default_rng(0).normal(0, 0.3, 200_000).astype(np.float32)

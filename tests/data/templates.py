@@ -8,7 +8,7 @@ from pathlib import Path
 import tokenizers
 import transformers
 
-from utils.data.tokenizer import Tokenizer, fit_tokenizer
+from utils.text.tokenizer import Tokenizer, fit_tokenizer
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
 _BAR = "\uff5c"  # DeepSeek's

@@ -8,14 +8,14 @@ import torch
 
 from tests import plain
 from tests.helpers import TINY, metrics, read_jsonl, refused, run, tone, weights, write_jsonl
-from utils.data.conditioning import Chances, Conditioning
+from utils.data.batch import RowShape
+from utils.data.conditioning import Chances, Conditioning, read_artists, read_originals
 from utils.data.contexts import ARTIST, room_for
 from utils.data.folder import open_data
-from utils.data.links import read_artists, read_originals
-from utils.data.row_layout import RowLayout, undo_delay
-from utils.data.staging import stage_share
+from utils.data.stand_ins import stage_share
 from utils.gpt.storage import open_model
-from utils.prepare.splitting import hold_out, joined_by
+from utils.layouts.delay import undo_delay
+from utils.prepare.splits import hold_out, joined_by
 
 END, FILLER, PLACES = 16, 17, np.arange(24)
 
@@ -23,7 +23,7 @@ END, FILLER, PLACES = 16, 17, np.arange(24)
 def conditioning(songs, block_size=64, **chances):
     data = open_data(songs / "data", "")
     shifts = {"semantic_shift_factor": 2, "coarse_shift_factor": 1}
-    layout = RowLayout(**data.streams, **shifts, block_size=block_size, t_text=8, t_audio=block_size - 8)
+    layout = RowShape(**data.streams, **shifts, block_size=block_size, t_text=8, t_audio=block_size - 8)
     links = (read_artists(data, "train"), read_originals(data, "train"))
     return Conditioning(data.splits["train"], layout, 1, False, Chances(**chances), *links, takes_any_window=True)
 

@@ -4,10 +4,9 @@ import subprocess
 import pytest
 
 from tests.helpers import TINY, read_jsonl, refused, run, tone, write_jsonl
-from utils.data.phonemes import PhonemeTokenizer
-from utils.data.sentences import in_parts
-from utils.data.tokenizer_files import load_tokenizer
 from utils.errors import UserError
+from utils.text.phonemes import PhonemeTokenizer, in_parts
+from utils.text.tokenizer_files import load_tokenizer
 
 
 def spelt(text, language="en-us"):

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from utils.data.batch import NOTHING, RowShape, StoredRow
 from utils.data.order import shuffled
-from utils.data.row_layout import NOTHING, RowLayout, audio_row, delay, text_rows, undo_delay
-from utils.data.shards import StoredRow
+from utils.layouts.delay import delay, undo_delay
 
 STREAMS = {
     "text_codebook_size": 99,
@@ -15,7 +15,7 @@ STREAMS = {
 
 def layout_of(n_coarse, **options):
     lengths = {"block_size": 104, "t_text": 4, "t_audio": 100, "semantic_shift_factor": 4, "coarse_shift_factor": 2}
-    return RowLayout(**STREAMS | lengths | options, coarse_n_codebooks=n_coarse)
+    return RowShape(**STREAMS | lengths | options, coarse_n_codebooks=n_coarse)
 
 
 def stored(frames, loss_start=0, prompt=()):
@@ -57,7 +57,7 @@ def test_a_cut_recording_fills_t_audio_and_scores_no_end_token():
 
 def test_stream_weights_match_a_worked_example():
     assert layout_of(3).stream_weights(4.0, 0.5) == pytest.approx(np.array([4, 1, 0.75, 0.5]) / 6.25)
-    assert RowLayout(text_codebook_size=9, block_size=4).stream_weights(4.0, 0.5) == [1.0]
+    assert RowShape(text_codebook_size=9, block_size=4).stream_weights(4.0, 0.5) == [1.0]
 
 
 @pytest.mark.parametrize(("n_prompt", "n_rejected"), [(16, 3), (500, 3), (3, 500), (500, 500), (0, 500)])

@@ -7,10 +7,9 @@ import torch
 
 from utils.decision.calibration import Calibration, Scored, fit, measures
 from utils.decision.examples import Variation
-from utils.decision.loss import loss_terms
-from utils.decision.model import ENCODER_TYPES, NO_OPTION
+from utils.decision.model import ENCODER_TYPES, NO_OPTION, loss_terms
 from utils.decision.questions import Question
-from utils.decision.storage import open_decision_model
+from utils.decision.task import open_decision_model
 from utils.errors import UserError
 
 COLOURS = ["red", "green", "blue", "very long red", "a blue story", "the green and the red"]

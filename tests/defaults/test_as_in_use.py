@@ -14,8 +14,8 @@ import nanopref
 from tests.helpers import read_jsonl, run, write_jsonl
 from tests.peers import assert_same_logits, load_theirs, save_tiny
 from utils.data.folder import open_data
-from utils.data.speech_format import SpeechFormat
-from utils.data.tokenizer import fit_tokenizer
+from utils.data.processor import SpeechFormat
+from utils.text.tokenizer import fit_tokenizer
 
 TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}.{% endfor %}{{ '<assistant>' * add_generation_prompt }}"

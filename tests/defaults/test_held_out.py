@@ -7,7 +7,6 @@ import pytest
 
 from tests.helpers import TINY, read_jsonl, refused, run, summary, tone, write_jsonl
 from utils.audio.recordings import Clip
-from utils.gpt import voice_tables
 from utils.prepare.records import Record
 
 

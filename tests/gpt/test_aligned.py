@@ -6,15 +6,11 @@ import pytest
 from tests import plain
 from tests.gpt.test_model import AUDIO, random_model
 from tests.helpers import TINY, VOICE, metrics, read_jsonl, refused, run, write_jsonl
-from utils.data.batch import pack
+from utils.data.batch import StoredRow, pack
 from utils.data.contexts import ARTIST, Given, marked
 from utils.data.folder import open_data
-from utils.data.row_layout import audio_row
-from utils.data.shards import StoredRow
-from utils.gpt.policy import drawn_row
-from utils.nn.drafts import Request
-from utils.nn.generation import Sampler
-from utils.nn.sampling import Sampling
+from utils.layouts.layout import Request
+from utils.nn.generation import Sampler, Sampling
 
 SHAPE = {"semantic_n_codebooks": 1, "semantic_codebook_size": 2, "is_aligned": True, "semantic_shift_factor": 2}
 SHAPE |= {"block_size": 68, "t_text": 8, "t_audio": 60}

@@ -7,10 +7,9 @@ import torch
 from tests import plain
 from tests.gpt.test_model import AUDIO, flat_batch, random_model, random_sides
 from tests.helpers import assert_same_run, launch, metrics, refused, run, summary
-from utils.gpt.policy import Policy, drawn_row, pack_groups
-from utils.nn.drafts import Request
-from utils.nn.generation import Sampler
-from utils.nn.sampling import Sampling
+from utils.gpt.rollouts import Policy
+from utils.layouts.layout import Request
+from utils.nn.generation import Sampler, Sampling
 
 OWN = {"n_layer": 2, "n_head": 2, "n_kv_head": 1, "d_head": 6, "n_embd": 10, "d_mlp": 12, "rope_theta": 50.0}
 DEPTH = AUDIO | {"coarse_n_codebooks": 3, "coarse_shift_factor": 0, "depth_decoder": OWN}

@@ -13,8 +13,8 @@ import nanopref
 from tests.helpers import ROOT, metrics, read_jsonl, refused, run, tone, write_jsonl
 from tests.peers import load_theirs, save_tiny
 from utils.data.folder import open_data
-from utils.data.speech_format import SpeechFormat
-from utils.data.tokenizer import Tokenizer, fit_tokenizer
+from utils.data.processor import SpeechFormat
+from utils.text.tokenizer import Tokenizer, fit_tokenizer
 
 SNAC = {"sampling_rate": 24_000, "encoder_dim": 4, "encoder_rates": [2, 4, 8, 8], "decoder_dim": 32}
 SNAC |= {"decoder_rates": [8, 8, 4, 2], "attn_window_size": None, "codebook_size": 4096, "vq_strides": [4, 2, 1]}

@@ -14,7 +14,6 @@ from bench.audio_steps import FULL_SIZE, random_rows
 from model import GPT
 from tests.helpers import ROOT, finish, launch, read_jsonl, run, spawn
 from utils.data.batch import pack
-from utils.data.row_layout import audio_row
 from utils.nn import attention
 from utils.train.parallel import compiled
 

@@ -4,9 +4,7 @@ import torch
 
 from model import GPT, GPTConfig
 from tests import plain
-from utils.data.batch import pack
-from utils.data.row_layout import audio_row, text_rows
-from utils.data.shards import StoredRow
+from utils.data.batch import StoredRow, pack
 from utils.nn import scoring
 from utils.nn.attention import SegmentAttention
 

@@ -11,7 +11,6 @@ from bench.audio_steps import CPU_SIZE, build, random_rows
 from tests import plain
 from tests.helpers import metrics, read_jsonl, run, summary, weights, write_jsonl
 from utils.data.batch import pack
-from utils.data.row_layout import audio_row
 from utils.train.ranks import pick_device
 
 DEVICE = os.environ.get("NANOPREF_TEST_DEVICE", "cpu")

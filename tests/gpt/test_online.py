@@ -36,11 +36,9 @@ from tests.helpers import (
 )
 from tests.peers import save_tiny
 from utils.data.contexts import Given
-from utils.gpt.policy import Policy, drawn_row, pack_groups
-from utils.gpt.rollouts import RolloutMaker
-from utils.nn.drafts import Request
-from utils.nn.generation import Sampler
-from utils.nn.sampling import Sampling
+from utils.gpt.rollouts import Policy, RolloutMaker
+from utils.layouts.layout import Request
+from utils.nn.generation import Sampler, Sampling
 from utils.train.optimizer import Optimizer
 
 JUDGES = """

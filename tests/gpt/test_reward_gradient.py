@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from tests.helpers import assert_same_run, launch, metrics, refused, run, write_jsonl
 from utils.audio.mel_codec import MelCodec
 from utils.audio.recordings import Clip, read_recording, resample
-from utils.gpt.reward_gradient import heard_likelihoods
-from utils.rewards.recognisers import Recogniser
+from utils.gpt.rollouts import heard_likelihoods
+from utils.rewards.words import Recogniser
 
 pytestmark = pytest.mark.download
 WHISPER = "openai/whisper-tiny"

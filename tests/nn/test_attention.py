@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from utils.data.batch import Branch, Segment
-from utils.nn import attention, tiled_attention
+from utils.nn import attention
 from utils.nn.attention import SegmentAttention
 
 CPU = torch.device("cpu")

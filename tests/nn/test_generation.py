@@ -15,13 +15,11 @@ from utils.data.batch import Segment
 from utils.data.contexts import Given
 from utils.data.folder import open_data
 from utils.errors import UserError
-from utils.gpt.loaded_model import LoadedModel, sampler_of
+from utils.gpt.loaded_model import LoadedModel
+from utils.layouts.layout import Prompt, Request
 from utils.nn.attention import SegmentAttention
-from utils.nn.drafts import Request
-from utils.nn.generation import Sampler
-from utils.nn.linear import FrozenLinear
-from utils.nn.sampling import Sampling, draw
-from utils.prepare.prompts import Prompt
+from utils.nn.generation import Sampler, Sampling, draw
+from utils.nn.layers import FrozenLinear
 
 PROMPTS = [[1, 5, 9, 2, 7], [3], [1, 5, 9, 2, 7], [8, 8], [4, 6, 2]]
 SCHEDULES = [(None, False), (1, False), (2, False), (3, True), (None, True)]  # batch_size, is_static

@@ -11,10 +11,9 @@ from playwright.sync_api import expect
 
 from tests.data.reading import prepare, rows_of
 from tests.helpers import ROOT, finish, metrics, read_jsonl, refused, run, spawn, tone, write_jsonl
+from utils.data.samples import read_samples
 from utils.files import write_jsonl as replace_jsonl
-from utils.pages.ballot import Ballot
-from utils.pages.listening import make_server
-from utils.rewards.samples import read_samples
+from utils.pages.listening import Ballot, make_server
 
 MARKUP = "<img src=x onerror=alert(1)>"
 

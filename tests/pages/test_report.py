@@ -14,10 +14,8 @@ from tests.data.reading import prepare
 from tests.helpers import metrics, refused, run, write_jsonl
 from utils.gpt.report import _here_or_on_cpu
 from utils.pages import figures
-from utils.pages.answers import answer_of_log, answer_of_rewards
-from utils.pages.report import logged_rows
-from utils.pages.warnings import sample_warnings, training_warnings
-from utils.rewards.comparison import side_by_side
+from utils.pages.report import answer_of_log, answer_of_rewards, logged_rows, sample_warnings, training_warnings
+from utils.preference.comparison import side_by_side
 from utils.train.folder import PRELOADED
 
 

@@ -17,9 +17,9 @@ from utils.audio.recordings import Clip, read_recording
 from utils.data.folder import open_data
 from utils.data.selection import examples_of
 from utils.gpt.storage import open_model
-from utils.rewards.comparison import share_with_interval
+from utils.preference.comparison import share_with_interval
 from utils.rewards.judges import Rewards
-from utils.rewards.recognisers import Recogniser
+from utils.rewards.words import Recogniser
 
 WORDS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 

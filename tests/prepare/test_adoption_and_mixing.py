@@ -12,9 +12,9 @@ import pytest
 from tests.data.reading import prepare, rows_of
 from tests.helpers import TINY, metrics, read_jsonl, refused, run, snapshot, summary, write_jsonl
 from utils.data import shards
+from utils.data.batch import RowShape
 from utils.data.examples import Rows
 from utils.data.folder import open_data
-from utils.data.row_layout import RowLayout
 from utils.data.selection import select
 
 SIZES = {"data_coarse_n_codebooks": 3, "semantic_codebook_size": 40, "coarse_codebook_size": 20}
@@ -152,7 +152,7 @@ def mixed(tmp_path, text):
 
 
 def test_weights_scale_how_often_each_data_set_is_drawn(mixed):
-    pairs = Rows(mixed.splits["train"], RowLayout(text_codebook_size=257, block_size=48), 256, None, "pairs")
+    pairs = Rows(mixed.splits["train"], RowShape(text_codebook_size=257, block_size=48), 256, None, "pairs")
     mixture = select(pairs, None, [2.0, 0.5], seed=0)
     epochs = [Counter(mixture.batch(range(len(mixture)), epoch).numbers) for epoch in (0, 1)]
     assert all([epoch[row] for row in range(26)] == [2] * 26 and epoch.total() == 52 + 10 for epoch in epochs)

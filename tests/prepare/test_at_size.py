@@ -11,9 +11,9 @@ from tests.data.reading import prepare, rows_of
 from tests.helpers import finish, read_jsonl, refused, run, snapshot, spawn, spawn_ranks, tone, wait_until, write_jsonl
 from tests.prepare.corpora import as_bytes
 from utils.audio.recordings import Clip
-from utils.data.links import read_originals
+from utils.data.conditioning import read_originals
 from utils.prepare import audio_rows
-from utils.prepare.takes import Change, Take
+from utils.prepare.records import Change, Take
 
 
 def content_of(folder):

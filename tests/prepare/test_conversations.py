@@ -17,9 +17,9 @@ from tests.data.templates import said, user
 from tests.helpers import ROOT, TINY, read_jsonl, refused, run, write_jsonl
 from utils.data.folder import open_data
 from utils.data.processor import Processor
-from utils.data.tokenizer import fit_tokenizer
 from utils.gpt.storage import open_model
 from utils.prepare.prompts import read_prompts
+from utils.text.tokenizer import fit_tokenizer
 
 TEMPLATE = (
     "{% if tools %}[{{ tools | tojson }}]{% endif %}{% if mood %}({{ mood }}){% endif %}{% for m in messages %}"

@@ -11,8 +11,7 @@ from tokenizers import models, pre_tokenizers, processors, trainers
 from tests.data.reading import prepare, prepare_rows
 from tests.helpers import TINY, read_jsonl, refused, run, snapshot, tone, write_jsonl
 from utils.data.folder import hash_shards
-from utils.prepare import text_file
-from utils.prepare.table_layouts import split_implicit_prompt
+from utils.prepare.row_forms import split_implicit_prompt
 
 PAIR = {"prompt": "Say it:", "chosen": " yes", "rejected": " no"}
 

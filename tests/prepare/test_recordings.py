@@ -9,8 +9,8 @@ import transformers
 from tests.audio.networks import NEURAL, OPTIONS, tiny_codec
 from tests.data.reading import prepare, rows_of
 from tests.helpers import TINY, read_jsonl, refused, run, tone, write_jsonl
+from utils.audio.codec_table import load_codec
 from utils.audio.recordings import Clip, read_recording
-from utils.audio.storage import load_codec
 
 
 @pytest.fixture

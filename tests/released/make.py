@@ -26,8 +26,8 @@ from tests.helpers import command, letters_wave, metrics, n_logged, read_jsonl, 
 from tests.peers import save_tiny
 from tests.released.runs import RUNS, SMALL, STEPS, VOICE, VOICE_TIME
 from tests.vision.pictures import photo
-from utils.data.tokenizer import fit_tokenizer
-from utils.pages.ballot import Ballot
+from utils.pages.listening import Ballot
+from utils.text.tokenizer import fit_tokenizer
 from utils.train.step import Step
 
 LEFT_OUT = ("*.lock", ".stamps.json", "environment.json", "round_trip*", "*_cached_loss.bin", "unbroken")

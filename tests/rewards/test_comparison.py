@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from utils.rewards import comparison
-from utils.rewards.comparison import mean_with_interval, side_by_side, verdict_of
+from utils.preference.comparison import mean_with_interval, side_by_side, verdict_of
 
 
 def scored(values):

@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import launch, read_jsonl, refused, run, tone, write_jsonl
-from utils.preference.pairing import Ranking
-from utils.prepare.splitting import pair_by_score
+from utils.preference.pairing import Ranking, pair_by_score
 from utils.rewards import settings
 
 FUNCTIONS = """

@@ -15,10 +15,10 @@ from bench.judges import equal_error_rate, spoilings
 from tests.helpers import _call, read_jsonl, refused, run, tone, write_jsonl
 from utils.audio.recordings import Clip, read_recording
 from utils.errors import UserError
-from utils.rewards.flaws import flaw_of
+from utils.rewards.judge import flaw_of
 from utils.rewards.judges import Rewards
-from utils.rewards.recognisers import Recogniser, _pieces
 from utils.rewards.voices import speaker_embedder
+from utils.rewards.words import Recogniser, _pieces
 
 CPU = torch.device("cpu")
 RATE = 16_000

@@ -11,8 +11,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.helpers import metrics, model_bytes, read_jsonl, refused, run, summary, write_jsonl
+from utils.data.batch import RowShape
 from utils.data.folder import open_data
-from utils.data.row_layout import RowLayout
 from utils.data.selection import examples_of
 from utils.train.order import PackedOrder
 
@@ -44,7 +44,7 @@ def test_settings_that_would_be_ignored_are_refused(corpus):
 def test_a_packed_step_takes_the_next_rows_for_as_long_as_they_fit(audio, monkeypatch):
     monkeypatch.setattr("utils.train.order._SCAN", 7)
     data = open_data(audio / "clips", "")
-    rows = examples_of(data, "train", RowLayout(**data.streams, block_size=48, t_text=8, t_audio=40), paired=False)
+    rows = examples_of(data, "train", RowShape(**data.streams, block_size=48, t_text=8, t_audio=40), paired=False)
     order = PackedOrder(rows, 50, seed=1, longest=int)
     for epoch in range(3):
         steps = [order.examples(step)[1] for step in range(order.first_step(epoch), order.first_step(epoch + 1))]
@@ -66,7 +66,7 @@ def test_each_token_is_a_target_or_cropped_once_in_an_epoch(corpus, text, by_lin
     data = open_data(text / "corpus", "")
     ids, windows = (
         data.splits["train"].frames[:, 0],
-        examples_of(data, "train", RowLayout(**data.streams, block_size=24), False),
+        examples_of(data, "train", RowShape(**data.streams, block_size=24), False),
     )
     windows = replace(
         windows, seed=1, ends_a_line=np.array(data.processor.tokenizer.ends_a_line()) if by_line else None

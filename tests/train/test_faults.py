@@ -30,7 +30,7 @@ from tests.helpers import (
     wait_until,
     weights,
 )
-from utils.train.progress import Progress
+from utils.train.checkpoints import Progress
 
 
 def saved(folder):

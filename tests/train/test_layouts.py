@@ -21,7 +21,7 @@ from tests.helpers import (
     write_jsonl,
 )
 from utils.data.folder import open_data
-from utils.data.staging import stage_share
+from utils.data.stand_ins import stage_share
 
 LAYOUTS = {
     "accumulation": {"gradient_accumulation_steps": 4},

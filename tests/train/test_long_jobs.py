@@ -21,7 +21,6 @@ from tests.helpers import (
     summary,
     wait_until,
 )
-from utils import identity
 
 SLOW_AT_THE_END = """
 import os, pathlib, runpy, time

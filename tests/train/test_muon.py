@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.helpers import assert_same_run, launch, metrics, model_bytes, refused, run
-from utils.train.muon import Muon
+from utils.train.optimizer import Muon
 
 
 def test_steps_are_those_of_torchs_muon_on_the_matrices_and_of_adamw_on_the_rest():

@@ -26,10 +26,9 @@ from tests.helpers import (
 from utils.data.folder import open_data
 from utils.errors import UserError
 from utils.gpt.storage import open_model
-from utils.train.checkpoints import Checkpoints
+from utils.train.checkpoints import Checkpoints, Progress
 from utils.train.hardware import peak_flops
 from utils.train.order import BatchSampler, Order
-from utils.train.progress import Progress
 from utils.train.ranks import Ranks
 
 

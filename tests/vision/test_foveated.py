@@ -21,11 +21,10 @@ from tests.helpers import (
     weights,
     write_jsonl,
 )
-from utils.nn.families import read_card, write_card
-from utils.vision.media import Media
-from utils.vision.scenes import Scene, as_turns
+from utils.model_files import read_card, write_card
+from utils.vision.foveated import track
+from utils.vision.scenes import Media, Scene, as_turns
 from utils.vision.storage import open_vision_model
-from utils.vision.tracking import track
 
 NEW = ("dino", "llm", "image_size", "query_dim")
 

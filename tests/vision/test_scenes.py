@@ -10,8 +10,7 @@ from tests.helpers import metrics, read_jsonl, refused, run, write_jsonl
 from tests.vision.pictures import photo, video
 from utils.errors import UserError
 from utils.train.order import BatchSampler
-from utils.vision.media import Framing, Media
-from utils.vision.scenes import SceneReader
+from utils.vision.scenes import Framing, Media, SceneReader
 
 
 def frames_of(path, **framing):

@@ -5,20 +5,18 @@ fitted to the user's own recordings by Viterbi training, from an even spread of 
 """
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import funcy
 import numpy as np
 import safetensors.numpy
-import torch
 
-from utils.audio.codec import Codec, streams_of
-from utils.errors import UserError
-from utils.files import fingerprint
+from ..errors import UserError
+from ..files import fingerprint
+from .codec import Codec, WrappingCodec
 
-STAY, ADVANCE = 0, 1
 _FILE = "codec_aligner.safetensors"
 _MAX_FRAMES = 80_000  # to fit to
 _N_FEATURES = 32
@@ -49,20 +47,14 @@ class _Model(NamedTuple):
         return places
 
 
-class AlignedCodec(Codec):
-    """`encode` knows no text, so its first stream always stays, as a context's should. `align` fills it in."""
+class AlignedCodec(WrappingCodec):
+    """`encode` knows no text, so its first stream is all 0, which stays, as a context's should. `align` fills it in."""
 
-    n_silent_streams = 1
     is_aligned = True
 
     def __init__(self, acoustic: Codec, model: _Model) -> None:
-        self._acoustic = acoustic
+        super().__init__(acoustic, first_size=2)
         self._model = model
-        self.sample_rate = acoustic.sample_rate
-        self.frame_rate = acoustic.frame_rate
-        self.ignores_level = acoustic.ignores_level
-        n_coarse = acoustic.streams["coarse_n_codebooks"] + 1
-        self.streams = streams_of(2, n_coarse, acoustic.streams["coarse_codebook_size"])
         self.fingerprint = fingerprint([acoustic.fingerprint, hashlib.sha256(self._stored()).hexdigest()])
 
     @classmethod
@@ -87,12 +79,12 @@ class AlignedCodec(Codec):
         return cls(acoustic, model)
 
     @classmethod
-    def load(cls, folder: Path, acoustic: Codec) -> "AlignedCodec":
-        return cls(acoustic, _Model(**safetensors.numpy.load((folder / _FILE).read_bytes())))
+    def load(cls, folder: Path, settings: dict[str, Any]) -> "AlignedCodec":
+        return cls(settings["acoustic"], _Model(**safetensors.numpy.load((folder / _FILE).read_bytes())))
 
     def save(self, folder: Path) -> dict[str, Any]:
         (folder / _FILE).write_bytes(self._stored())
-        return {"kind": "aligned", "acoustic": self._acoustic.save(folder)}
+        return {"kind": "aligned", "acoustic": self.inner.save(folder)}
 
     def align(self, codes: np.ndarray, prompt: list[int]) -> np.ndarray:
         """The same codes, whose first stream advances onto each token, and once more into the silence after them."""
@@ -104,30 +96,8 @@ class AlignedCodec(Codec):
         places = self._model.places(codes[:, 1:], _states(prompt, len(self._model.means) - 1))
         return np.column_stack([np.diff(places, prepend=0), codes[:, 1:]])
 
-    def code_vectors(self) -> torch.Tensor:
-        return self._acoustic.code_vectors()
-
-    def spectra(self, frames: torch.Tensor) -> torch.Tensor:
-        return self._acoustic.spectra(frames)
-
-    def move_to(self, device: torch.device) -> None:
-        self._acoustic.move_to(device)
-        self.device = self._acoustic.device
-
     def encode(self, wave: np.ndarray) -> np.ndarray:
-        return self.encode_batch([wave])[0]
-
-    def encode_batch(self, waves: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return [np.pad(codes, ((0, 0), (1, 0)), constant_values=STAY) for codes in self._acoustic.encode_batch(waves)]
-
-    def decode(self, codes: np.ndarray) -> np.ndarray:
-        return self.decode_batch([codes])[0]
-
-    def decode_batch(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return self._acoustic.decode_batch([codes[:, 1:] for codes in clips])
-
-    def decode_stream(self, pieces: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-        return self._acoustic.decode_stream(codes[:, 1:] for codes in pieces)
+        return np.pad(self.inner.encode(wave), ((0, 0), (1, 0)))
 
     def _stored(self) -> bytes:
         return safetensors.numpy.save(funcy.walk_values(np.ascontiguousarray, self._model._asdict()))

@@ -8,11 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from utils.audio.network import Network
-from utils.errors import UserError
+from ..errors import UserError
+from ..files import write_json
+from .recordings import Clip, read_codes, read_recording
+
+CODEC_FORMAT = 1
 
 
 class Codec(ABC):
+    """A kind of codec gives the attributes, the four abstract methods, and its line in codec_table.py."""
+
     sample_rate: int
     frame_rate: float
     streams: dict[str, int]  # `semantic_` and `coarse_` `n_codebooks` and `codebook_size`
@@ -20,7 +25,7 @@ class Codec(ABC):
     device = torch.device("cpu")
     n_silent_streams = 0  # the first ones, which alone make no sound
     ignores_level = False  # whether a louder wave gives the same codes
-    network: Network | None = None  # if it is one of transformers'
+    network: Any = None  # a Network, if it is one of transformers'
     is_aligned = False  # whether the first stream walks through the prompt: see aligned_codec.py
 
     @abstractmethod
@@ -32,10 +37,20 @@ class Codec(ABC):
 
     @abstractmethod
     def save(self, folder: Path) -> dict[str, Any]:
-        """Write the weights, and return the settings, with a `kind` that utils/audio/storage.py knows."""
+        """Write the weights, and return the settings, with its `kind`."""
 
-    def encode_batch(self, waves: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return list(map(self.encode, waves))
+    @classmethod
+    @abstractmethod
+    def load(cls, folder: Path, settings: dict[str, Any]) -> "Codec":
+        """In `settings`, a codec that this one wraps is loaded already."""
+
+    @classmethod
+    def fetch(cls, name: str, config: dict[str, Any], n_streams: int) -> "Codec | None":
+        """A published model, if its config.json is of this kind."""
+        return None
+
+    def store(self, folder: Path) -> None:
+        write_json(folder / "codec.json", {"format": CODEC_FORMAT, **self.save(folder)})
 
     def decode_batch(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
         return list(map(self.decode, clips))
@@ -67,6 +82,41 @@ class Codec(ABC):
         return self
 
 
+class WrappingCodec(Codec):
+    """Changes how another codec encodes. Given `first_size`, it puts a silent stream before that one's."""
+
+    def __init__(self, inner: Codec, first_size: int | None = None) -> None:
+        self.inner = inner
+        self.sample_rate = inner.sample_rate
+        self.frame_rate = inner.frame_rate
+        self.ignores_level = inner.ignores_level
+        self.streams = inner.streams
+        self._n_own_streams = int(first_size is not None)
+        self.n_silent_streams = inner.n_silent_streams + self._n_own_streams
+        if first_size is not None:
+            n_coarse = inner.streams["coarse_n_codebooks"] + 1
+            self.streams = streams_of(first_size, n_coarse, inner.streams["coarse_codebook_size"])
+
+    def decode(self, codes: np.ndarray) -> np.ndarray:
+        return self.decode_batch([codes])[0]
+
+    def decode_batch(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return self.inner.decode_batch([codes[:, self._n_own_streams :] for codes in clips])
+
+    def decode_stream(self, pieces: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        return self.inner.decode_stream(codes[:, self._n_own_streams :] for codes in pieces)
+
+    def code_vectors(self) -> torch.Tensor:
+        return self.inner.code_vectors()
+
+    def spectra(self, frames: torch.Tensor) -> torch.Tensor:
+        return self.inner.spectra(frames)
+
+    def move_to(self, device: torch.device) -> None:
+        self.inner.move_to(device)
+        self.device = self.inner.device
+
+
 def streams_of(semantic_size: int, n_coarse: int, coarse_size: int) -> dict[str, int]:
     return {
         "semantic_n_codebooks": 1,
@@ -79,3 +129,24 @@ def streams_of(semantic_size: int, n_coarse: int, coarse_size: int) -> dict[str,
 def require_real_codes(codes: np.ndarray, size: int) -> None:
     if codes.size and (codes.min() < 0 or codes.max() >= size):
         raise ValueError(f"codes must lie in [0, {size}): remove end tokens and filler first")
+
+
+def codes_of(clip: Clip, codec: Codec | None, sizes: list[int]) -> np.ndarray:
+    """(frames, streams), of the first `len(sizes)` streams."""
+    if not sizes or not (codec or clip.is_codes):
+        raise UserError(f"{clip} needs an audio model with a codec, or else codes as .npy.")
+    codes = codec.encode(read_recording(clip, codec.sample_rate)) if codec and not clip.is_codes else read_codes(clip)
+    return checked_codes(codes, clip, codec, sizes)
+
+
+def checked_codes(codes: np.ndarray, clip: Clip, codec: Codec | None, sizes: list[int]) -> np.ndarray:
+    if codes.shape[1] not in (len(sizes), codec and 1 + codec.streams["coarse_n_codebooks"]):
+        raise UserError(
+            f"{clip} is shaped {codes.shape}, not (frames, {len(sizes)}). Transpose it, or check the streams."
+        )
+    codes = np.array(codes[:, : len(sizes)], np.int64)
+    if ((codes < 0) | (codes >= sizes)).any():
+        raise UserError(
+            f"{clip} has codes from {codes.min()} to {codes.max()}, for codebooks of {sizes}. Check the sizes."
+        )
+    return codes

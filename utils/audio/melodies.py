@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from utils.errors import UserError
+from ..errors import UserError
 
 SAMPLE_RATE = 16_000
 _NOTE_SECONDS = 0.16

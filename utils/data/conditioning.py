@@ -3,23 +3,28 @@
 Every choice is drawn from (seed, epoch, row), and from the index alone, so a row's size is known without reading it.
 """
 
+import json
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from utils.data.contexts import ARTIST, COVER, INFILL, marked, room_for
-from utils.data.links import NONE
-from utils.data.order import uniform
-from utils.data.row_layout import NOTHING, Row, RowLayout, audio_row
-from utils.data.shards import Split
+from ..errors import UserError
+from ..files import read_json
+from .batch import NOTHING, Row, RowLayout
+from .contexts import ARTIST, COVER, INFILL, marked, room_for
+from .folder import Data
+from .order import uniform
+from .shards import Split
+
+NONE = -1
 
 
-def holds_for_any_window(index: np.ndarray, layout: RowLayout, frame_rate: float | None) -> np.ndarray:
-    """Whether each row's prompt is a title or tags. Speech has several tokens a second, and those have under one."""
-    seconds = index["length"] / (frame_rate or 25)
-    return (index["prompt_length"] * (layout.t_text > 0) <= np.maximum(seconds, 1)) & (not layout.is_aligned)
+def holds_for_any_window(n_tokens: Any, n_frames: Any, layout: RowLayout, frame_rate: float | None) -> Any:
+    """Whether a row's prompt is a title or tags. Speech has several tokens a second, and those have under one."""
+    seconds = np.maximum(n_frames / (frame_rate or 25), 1)
+    return (n_tokens * (layout.shape.t_text > 0) <= seconds) & (not layout.says_whole_prompt)
 
 
 class Chances(NamedTuple):
@@ -50,7 +55,6 @@ class Conditioning:
     split: Split
     layout: RowLayout
     seed: int
-    has_bos: bool
     chances: Chances = Chances()  # noqa: RUF009 (immutable)
     artists: np.ndarray | None = None  # these two are by row number, so they also hold for a node's share
     originals: np.ndarray | None = None
@@ -62,7 +66,8 @@ class Conditioning:
         return self._draw(places, epoch).n_positions
 
     def rows(self, places: np.ndarray, epoch: int) -> list[Row]:
-        layout, ends, rows = self.layout, np.array(list(self.layout.audio_streams.values())), []
+        shape, rows = self.layout.shape, []
+        ends = np.array(list(shape.audio_streams.values()))
         for place, *draws in zip(places, *self._draw(places, epoch), strict=True):
             kind, source, start, stop, first, last, n_prompt, hides_semantic, _ = draws
             stored = self.split[place]
@@ -74,18 +79,18 @@ class Conditioning:
             elif kind:
                 context = marked(self.split[source].frames[start:stop], kind, ends)
                 frames, spans = np.vstack([context, frames]), spans.clip(min=0) + len(context)
-            row = audio_row(layout, stored._replace(frames=frames, spans=spans, prompt=stored.prompt[:n_prompt]))
+            (row,) = self.layout.rows([stored._replace(frames=frames, spans=spans, prompt=stored.prompt[:n_prompt])])
             if hides_semantic:
-                semantic = row.tokens[:, 1 : 1 + layout.semantic_n_codebooks]
-                semantic[semantic < layout.semantic_codebook_size] = NOTHING  # marks stay
+                semantic = row.tokens[:, 1 : 1 + shape.semantic_n_codebooks]
+                semantic[semantic < shape.semantic_codebook_size] = NOTHING  # marks stay
             if self.chances.no_depth:
                 dice = np.random.default_rng([self.seed, epoch, row.number]).random(len(row.targets))
-                row.targets[dice < self.chances.no_depth, 1 - len(layout.depth_streams) :] = NOTHING
+                row.targets[dice < self.chances.no_depth, 1 - len(shape.depth_streams) :] = NOTHING
             rows.append(row)
         return rows
 
     def _draw(self, places: np.ndarray, epoch: int) -> _Draws:
-        index, chances, room = self.split.index[places], self.chances, self.layout.max_frames
+        index, chances, room = self.split.index[places], self.chances, self.layout.shape.max_frames
         dice = iter(uniform(index["number"], 10, self.seed, epoch))
 
         def below(limit: np.ndarray) -> np.ndarray:
@@ -100,7 +105,9 @@ class Conditioning:
         available = self.split.index["length"][source]
         n_context = np.minimum(available, np.select([kind == k for k in (COVER, ARTIST)], self._rooms, 0))
 
-        is_free = holds_for_any_window(index, self.layout, self.frame_rate) | self.takes_any_window
+        is_free = (
+            holds_for_any_window(index["prompt_length"], length, self.layout, self.frame_rate) | self.takes_any_window
+        )
         # Under a transcript, a context gets only the room that the whole row leaves.
         spare = np.where(is_free, room, room - length - 1 - kind)
         kind = np.where(spare >= (kind != INFILL), kind, 0)
@@ -113,15 +120,15 @@ class Conditioning:
         start = np.where(kind == COVER, np.minimum(first, slack), below(slack + 1) + first * (kind == INFILL))
         stop = start + np.where(kind == INFILL, n_span, n_context)
 
-        n_prompt = np.where(next(dice) < chances.no_prompt, int(self.has_bos), index["prompt_length"])
-        n_audio = np.minimum(n_context + kind + n_own + 1, room) + max(self.layout.delays)
-        n_positions = np.minimum(n_prompt, self.layout.t_text) + n_audio
+        n_prompt = np.where(next(dice) < chances.no_prompt, int(self.layout.bos_id is not None), index["prompt_length"])
+        n_audio = np.minimum(n_context + kind + n_own + 1, room) + max(self.layout.shape.delays)
+        n_positions = np.minimum(n_prompt, self.layout.shape.t_text) + n_audio
         hides_semantic = next(dice) < chances.no_semantic
         return _Draws(kind, source, start, stop, first, first + n_own, n_prompt, hides_semantic, n_positions)
 
     @cached_property
     def _rooms(self) -> list[int]:
-        return [room_for(kind, self.layout.max_frames) for kind in (COVER, ARTIST)]
+        return [room_for(kind, self.layout.shape.max_frames) for kind in (COVER, ARTIST)]
 
     def _original_of(self, numbers: np.ndarray) -> np.ndarray:
         if self.originals is None:
@@ -151,3 +158,46 @@ class Conditioning:
         artists = self.artists[self._numbers]
         order = np.argsort(artists, kind="stable")
         return order, artists[order], np.argsort(order)
+
+
+def read_artists(data: Data, split: str) -> np.ndarray:
+    """A number for each row's `artist`, or else its `speaker`, within its data set."""
+    path, datasets = data.notes.get(split, {}).get("metas"), data.splits[split].index["dataset"]
+    artists, numbers = np.full(len(datasets), NONE), dict[tuple[int, str], int]()
+    if path is None:
+        return artists
+    with path.open("rb") as file:
+        try:
+            for row, (line, dataset) in enumerate(zip(filter(bytes.strip, file), datasets, strict=True)):
+                meta = json.loads(line)
+                names = (str(meta[key]).strip() for key in ("artist", "speaker") if meta.get(key) is not None)
+                if name := next(filter(None, names), None):
+                    artists[row] = numbers.setdefault((int(dataset), name), len(numbers))
+        except (ValueError, AttributeError):
+            raise UserError(f"{path} doesn't hold one JSON object for each row. Prepare the data again.") from None
+    return artists
+
+
+def read_originals(data: Data, split: str) -> np.ndarray:
+    """The row that each row is a cover of."""
+    path, originals = data.notes.get(split, {}).get("info"), np.full(len(data.splits[split]), NONE)
+    if path is None or "covers" not in data.datasets.values():
+        return originals
+    try:
+        for entry in (entry for entry in read_json(path).values() if entry.get("task") == "covers"):
+            for original, covers in entry.get("idx_map", {}).items():
+                originals[[cover for cover in covers if cover != int(original)]] = range(len(originals))[int(original)]
+    except (AttributeError, IndexError, TypeError, ValueError):
+        raise UserError(f"{path} has an idx_map that isn't one of row numbers. Prepare the data again.") from None
+    return originals
+
+
+def families(originals: np.ndarray, groups: np.ndarray | None = None) -> np.ndarray:
+    """A label for each row, shared by rows that are linked by any chain of covers and equal `groups`."""
+    _, members = np.unique(np.arange(len(originals)) if groups is None else groups, return_inverse=True)
+    labels, covers = np.arange(len(originals)), np.flatnonzero(originals != NONE)
+    ours, theirs = members[covers], members[originals[covers]]
+    while (labels[ours] != labels[theirs]).any():
+        np.minimum.at(labels, ours, labels[theirs])
+        np.minimum.at(labels, theirs, labels[ours])
+    return labels[members]

@@ -10,13 +10,14 @@ A context is frames of codes, then a mark that says what they were. The target f
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from utils.audio.codec import Codec
-from utils.audio.recordings import Clip, read_codes, read_recording
-from utils.errors import UserError
+from ..errors import UserError
+
+if TYPE_CHECKING:
+    from ..audio.codec import Codec
 
 ARTIST, COVER, INFILL = 1, 2, 3  # also the length of each one's mark
 NAMES = {ARTIST: "allow_artist", COVER: "allow_cover", INFILL: "infill_augment"}
@@ -51,16 +52,18 @@ class Given(NamedTuple):
     is_cut: bool
 
 
-class Turn(NamedTuple):
+class EarlierTurn(NamedTuple):
     recording: Path
     text: str
     speaker: Any
 
 
-def _turns(listed: Any, folder: Path) -> tuple[Turn, ...]:
+def _turns(listed: Any, folder: Path) -> tuple[EarlierTurn, ...]:
     try:
         turns = tuple(
-            Turn(folder / turn["file_name"].strip().replace("\\", "/"), turn["text"].strip(), turn.get("speaker"))
+            EarlierTurn(
+                folder / turn["file_name"].strip().replace("\\", "/"), turn["text"].strip(), turn.get("speaker")
+            )
             for turn in (json.loads(listed) if isinstance(listed, str) else listed)  # a CSV file has it as text
         )
     except (AttributeError, KeyError, TypeError, ValueError):
@@ -79,7 +82,7 @@ class Context(NamedTuple):
     infill_audio: Path | None = None
     infill_start: float | None = None
     infill_end: float | None = None
-    earlier_turns: tuple[Turn, ...] = ()  # of CSM, whose every turn has an artist's mark
+    earlier_turns: tuple[EarlierTurn, ...] = ()  # of CSM, whose every turn has an artist's mark
 
     @classmethod
     def of(cls, values: Mapping[str, Any], folder: Path) -> "Context | None":
@@ -119,11 +122,12 @@ class Context(NamedTuple):
     def files(self) -> list[Path]:
         return [*filter(None, self[:4]), *(turn.recording for turn in self.earlier_turns)]
 
-    def encode(self, codec: Codec | None, sizes: list[int], max_frames: int = 1 << 40) -> Given:
+    def encode(self, codec: "Codec | None", sizes: list[int], max_frames: int = 1 << 40) -> Given:
         """Given a model's `max_frames`, as much is read as its training rows had room for."""
+        from ..audio.codec import codes_of  # which a job on text doesn't need
+        from ..audio.recordings import Clip
+
         ends, kind = np.array(sizes), self.kind
-        if codec and codec.is_aligned and (self.continue_from or self.infill_audio):
-            raise UserError("an aligned row says all of its prompt, so it can't continue or mend a clip. Drop that.")
         before = after = nothing = np.zeros((0, len(sizes)), np.int64)
         if self.earlier_turns:
             turns = [marked(codes_of(Clip(turn.recording), codec, sizes), ARTIST, ends) for turn in self.earlier_turns]
@@ -147,24 +151,3 @@ class Context(NamedTuple):
         before, after = codes[:start], codes[end:]
         context = np.vstack([marked(after[:room], INFILL, ends), before[-room:]])
         return Given(context, before, after, max(len(before), len(after)) > room)
-
-
-def codes_of(clip: Clip, codec: Codec | None, sizes: list[int]) -> np.ndarray:
-    """(frames, streams), of the first `len(sizes)` streams."""
-    if not sizes or not (codec or clip.is_codes):
-        raise UserError(f"{clip} needs an audio model with a codec, or else codes as .npy.")
-    codes = codec.encode(read_recording(clip, codec.sample_rate)) if codec and not clip.is_codes else read_codes(clip)
-    return checked_codes(codes, clip, codec, sizes)
-
-
-def checked_codes(codes: np.ndarray, clip: Clip, codec: Codec | None, sizes: list[int]) -> np.ndarray:
-    if codes.shape[1] not in (len(sizes), codec and 1 + codec.streams["coarse_n_codebooks"]):
-        raise UserError(
-            f"{clip} is shaped {codes.shape}, not (frames, {len(sizes)}). Transpose it, or check the streams."
-        )
-    codes = np.array(codes[:, : len(sizes)], np.int64)
-    if ((codes < 0) | (codes >= sizes)).any():
-        raise UserError(
-            f"{clip} has codes from {codes.min()} to {codes.max()}, for codebooks of {sizes}. Check the sizes."
-        )
-    return codes

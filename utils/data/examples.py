@@ -1,22 +1,24 @@
-"""What the data order counts: here single rows or pairs, and a weighted mixture of data sets."""
+"""What the data order counts: single rows or pairs, windows of a corpus, and a weighted mixture of data sets."""
 
-import itertools
+import bisect
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, Self
 
+import funcy
 import numpy as np
 
-from utils.data.batch import Batch, pack
-from utils.data.conditioning import Conditioning
-from utils.data.order import shuffled
-from utils.data.row_layout import Row, RowLayout, audio_row, text_rows
-from utils.data.shards import Split
-from utils.errors import UserError
+from ..errors import UserError
+from .batch import Batch, Row, RowLayout, pack, text_row
+from .conditioning import Conditioning
+from .order import Mix, uniform
+from .shards import Split
 
 _SCAN = 1 << 16  # examples whose lengths are in memory at once
+_TOKENS_AT_ONCE = 1 << 22  # tokens searched for line ends at once
 
 
 @dataclass(frozen=True)
@@ -39,11 +41,12 @@ class Examples(ABC):
         return False
 
     def batch(self, indices: Iterable[int], epoch: int = 0) -> Batch:
+        shape = self.layout.shape
         rows = self.rows(np.fromiter(indices, np.int64), epoch)
-        batch = pack(rows, self.layout, 2 if self.is_paired else 1, self.split.name)
-        n_ids = {name: size + 1 for name, size in self.layout.audio_streams.items()}
+        batch = pack(rows, shape, 2 if self.is_paired else 1, self.split.name)
+        n_ids = {name: size + 1 for name, size in shape.audio_streams.items()}
         for stream, (_, ids, owners) in batch.targets.items():
-            limit = n_ids.get(stream, self.layout.text_codebook_size)
+            limit = n_ids.get(stream, shape.text_codebook_size)
             if len(ids) and ids.numpy().max() >= limit:  # it would be a NaN loss, or a bare assertion on a GPU
                 raise UserError(
                     f"{batch.split} row {batch.numbers[owners[ids.argmax()]]} holds the {stream} id {ids.max()}, and "
@@ -68,8 +71,6 @@ class Examples(ABC):
 class Rows(Examples):
     """Stored rows: singly, as pairs, or the chosen side of each pair."""
 
-    end_id: int
-    bos_id: int | None
     take: Literal["rows", "pairs", "chosen"] = "rows"
     members: np.ndarray | None = None  # the rows or pairs to read; None: all
     conditioning: Conditioning | None = None  # of recordings; None: each is read as it is, from its start
@@ -90,19 +91,17 @@ class Rows(Examples):
 
     def scorable(self) -> Self:
         """Without the recordings whose context fills the row, and leaves it nothing to score. Pairs go whole."""
-        if not self.layout.audio_streams or self.split.spans[:, 0].max(initial=0) < self.layout.max_frames:
+        shape = self.layout.shape
+        if not shape.audio_streams or self.split.spans[:, 0].max(initial=0) < shape.max_frames:
             return self
-        has_room = self.split.spans[self.split.index["span_start"], 0] < self.layout.max_frames
+        has_room = self.split.spans[self.split.index["span_start"], 0] < shape.max_frames
         return self.only(has_room.reshape(-1, self.stride).all(axis=1).repeat(self.stride))
 
     def rows(self, indices: np.ndarray, epoch: int) -> list[Row]:
         places = self.places(indices)
         if self.conditioning:
             return self.conditioning.rows(places.ravel(), epoch)
-        if self.layout.audio_streams:
-            return [audio_row(self.layout, self.split[place]) for place in places.ravel()]
-        stored = ([self.split[place] for place in sides] for sides in places)
-        return [row for sides in stored for row in text_rows(sides, self.layout.block_size, self.end_id, self.bos_id)]
+        return [row for sides in places for row in self.layout.rows([self.split[place] for place in sides])]
 
     def sizes(self, indices: np.ndarray, epoch: int) -> np.ndarray:
         if self.conditioning:
@@ -129,50 +128,125 @@ class Rows(Examples):
         return (indices if self.members is None else self.members[indices])[:, None] * self.stride + sides
 
     def _whole_and_kept(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's positions, before and after cutting."""
-        index, layout = self.split.index[self.places(indices)], self.layout
-        if layout.audio_streams:
-            audio, prompt = index["length"] + 1 + max(layout.delays), index["prompt_length"] * (layout.t_text > 0)
-            return audio + prompt, np.minimum(audio, layout.t_audio) + np.minimum(prompt, layout.t_text)
-        whole = index["length"] - (self.split.spans[index["span_start"], 0] > 0)
-        return whole, np.minimum(whole, layout.block_size)
+        index = self.split.index[self.places(indices)]
+        return self.layout.lengths(index, self.split.spans[index["span_start"], 0])
 
 
 @dataclass(frozen=True)
 class Mixture(Examples):
-    """An epoch draws each part `weight` times. A fraction goes on next epoch where it stopped, so none is starved."""
+    """Data sets, each drawn more or less often."""
 
     parts: list[Examples]
-    weights: list[float]
-    seed: int
+    mix: Mix
 
     def __len__(self) -> int:
-        return self._starts[-1]
+        return len(self.mix)
 
     @property
     def is_paired(self) -> bool:
         return self.parts[0].is_paired
 
     def rows(self, indices: np.ndarray, epoch: int) -> list[Row]:
-        return [row for _, part, own, own_epoch in self._draws(indices, epoch) for row in part.rows(own, own_epoch)]
+        return funcy.lcat(self.parts[i].rows(own, when) for _, i, own, when in self.mix.draws(indices, epoch))
 
     def sizes(self, indices: np.ndarray, epoch: int) -> np.ndarray:
         sizes = np.zeros(len(indices), np.int64)
-        for places, part, own, own_epoch in self._draws(indices, epoch):
-            sizes[places] = part.sizes(own, own_epoch)
+        for places, i, own, own_epoch in self.mix.draws(indices, epoch):
+            sizes[places] = self.parts[i].sizes(own, own_epoch)
         return sizes
 
-    def _draws(self, indices: np.ndarray, epoch: int) -> Iterator[tuple[np.ndarray, Examples, np.ndarray, int]]:
-        """Some places in `indices`, their part, and their examples and epoch there."""
-        for part, (start, stop) in zip(self.parts, itertools.pairwise(self._starts), strict=True):
-            places = np.flatnonzero((start <= indices) & (indices < stop))
-            own_epochs, positions = np.divmod(epoch * (stop - start) + indices[places] - start, max(1, len(part)))
-            for own_epoch in np.unique(own_epochs).tolist():
-                own = positions[own_epochs == own_epoch]
-                own = shuffled(own, len(part), self.seed, own_epoch) if (stop - start) % len(part) else own
-                yield places[own_epochs == own_epoch], part, own, own_epoch
+
+@dataclass(frozen=True)
+class Windows(Examples):
+    """A text corpus in windows of at most `block_size` targets. Each token is a target once in an epoch."""
+
+    seed: int | None = None  # moves the windows' edges each epoch, and draws their crops; None keeps them fixed
+    members: np.ndarray | None = None  # the documents to read; None: all
+    ends_a_line: np.ndarray | None = None  # by id; given this, windows hold whole lines, and their edges never move
+    crop_probability: float = 0.0
+    crop_min_tokens: int = 1
+
+    def __len__(self) -> int:
+        return -(-self._n_tokens // self.layout.shape.block_size) if self.ends_a_line is None else len(self._edges) - 1
+
+    def only(self, is_kept: np.ndarray) -> Self:
+        return replace(self, members=np.flatnonzero(is_kept))
+
+    def rows(self, indices: np.ndarray, epoch: int) -> list[Row]:
+        rows = []
+        for start, kept, stop in zip(*(bounds.tolist() for bounds in self._bounds(indices, epoch)), strict=True):
+            rows += [row._replace(is_cropped=True) for row in self._pieces(start, kept)]
+            rows += self._pieces(kept, stop)
+        return rows
+
+    def sizes(self, indices: np.ndarray, epoch: int) -> np.ndarray:
+        _, kept, stop = self._bounds(indices, epoch)
+        return stop - kept
+
+    def scorable(self) -> Self:
+        return self
+
+    def share_cut(self) -> float:
+        return 0.0
+
+    def _bounds(self, indices: np.ndarray, epoch: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Where each window starts, where it starts once cropped, and where it stops."""
+        size, total = self.layout.shape.block_size, self._n_tokens
+        if self.ends_a_line is None:
+            shift = (
+                0 if self.seed is None else np.random.default_rng([self.seed, epoch]).integers(min(size, total) or 1)
+            )
+            start, stop = indices * size + shift, np.minimum((indices + 1) * size, total) + shift
+        else:
+            start, stop = self._edges[indices], self._edges[indices + 1]
+        if self.seed is None or not self.crop_probability:
+            return start, start, stop
+        whether, how_much = uniform(indices, 2, self.seed, epoch)
+        spare = stop - start - self.crop_min_tokens
+        is_cropped = (whether < self.crop_probability) & (spare > 0)
+        return start, start + is_cropped * (1 + (how_much * spare).astype(np.int64)), stop
 
     @cached_property
-    def _starts(self) -> list[int]:
-        counts = (len(part) * weight for part, weight in zip(self.parts, self.weights, strict=True))
-        return [0, *itertools.accumulate(max(1, round(count)) if count else 0 for count in counts)]
+    def _edges(self) -> np.ndarray:
+        """Each window takes as many whole lines as fit. A line that is longer than the block is cut."""
+        edges, ends, size = array("q", [0]), np.zeros(1, np.int64), self.layout.shape.block_size
+        for more in self._line_ends():
+            ends = np.concatenate([ends[-1:], more])
+            while ends[-1] > edges[-1] + size:
+                end = ends[np.searchsorted(ends, edges[-1] + size, side="right") - 1]
+                edges.append(end if end > edges[-1] else edges[-1] + size)
+        return np.append(edges, self._n_tokens) if self._n_tokens else np.array(edges)
+
+    def _line_ends(self) -> Iterator[np.ndarray]:
+        assert self.ends_a_line is not None
+        documents = [self.split.frames] if self.members is None else (self.split[i].frames for i in self.members)
+        offset = 0
+        for ids in (
+            frames[i : i + _TOKENS_AT_ONCE, 0] for frames in documents for i in range(0, len(frames), _TOKENS_AT_ONCE)
+        ):
+            yield offset + 1 + np.flatnonzero(self.ends_a_line.take(ids, mode="clip"))
+            offset += len(ids)
+        yield np.array([offset])
+
+    @cached_property
+    def _starts(self) -> np.ndarray:
+        if self.members is None:
+            return self.split.index["start"]
+        lengths = self.split.index["length"][self.members]
+        return np.cumsum(lengths) - lengths
+
+    @cached_property
+    def _n_tokens(self) -> int:
+        return len(self.split.frames) if self.members is None else int(self.split.index["length"][self.members].sum())
+
+    def _pieces(self, start: int, stop: int) -> Iterator[Row]:
+        """A row for each document that has targets in [start, stop). The last windows wrap around."""
+        while start < stop:
+            place = start % self._n_tokens
+            i = bisect.bisect_right(self._starts, place) - 1  # searchsorted would copy the mapped column
+            document, first = self.split[i if self.members is None else self.members[i]], place - self._starts[i]
+            last = min(first + stop - start, len(document.frames))
+            places = np.arange(max(first, document.spans[0, 0]) - 1, last)
+            if len(places) > 1:
+                yield text_row(document, places, self.layout.end_id)
+            start += last - first

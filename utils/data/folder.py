@@ -1,7 +1,6 @@
 """A data folder: its manifest, how it is opened and checked, and how a new one takes an old one's place."""
 
 import itertools
-import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,24 +9,22 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import funcy
-
-from utils.data.processor import Processor
-from utils.data.shards import SUFFIXES, Split, checksum, file_names
-from utils.data.tokenizer_files import load_tokenizer
-from utils.errors import UserError
-from utils.files import (
-    check_format,
+from ..errors import UserError
+from ..files import (
+    Spool,
     fingerprint,
     flush_to_disk,
     is_ours,
     read_json,
-    read_whole_lines,
     refuse_to_replace,
     remove,
     sole_writer,
     write_json,
 )
+from ..resuming import read_lines
+from ..text.tokenizer_files import load_tokenizer
+from .processor import Processor
+from .shards import SUFFIXES, Split, checksum, file_names
 
 _FORMAT = 1
 _MANIFEST = "manifest.json"
@@ -54,21 +51,12 @@ class Data:
 
     @property
     def holds_recordings(self) -> bool:
-        return bool(self.streams["semantic_n_codebooks"] or self.processor.flattened)
-
-    def prompt_of(self, split: str, place: int) -> dict[str, Any]:
-        """The `text` of a recording's row, and its `speaker` if the model reads one."""
-        tokenizer = self.processor.tokenizer
-        assert tokenizer
-        if tokenizer.gives_text_back and not self.processor.speech_format:
-            return {"text": tokenizer.decode_start(self.splits[split][place].prompt)}
-        return self._prompts[split][place]
+        return bool(self.streams["semantic_n_codebooks"] or self.processor.codec)
 
     @cached_property
-    def _prompts(self) -> dict[str, list[dict[str, Any]]]:
-        names = ["text", "speaker"] if self.processor.speech_format else ["text"]
-        lines = {split: read_whole_lines(notes["metas"]) for split, notes in self.notes.items()}
-        return {split: [funcy.project(json.loads(line), names) for line in own] for split, own in lines.items()}
+    def metas(self) -> dict[str, Spool]:
+        """By split: each row's further fields."""
+        return {split: Spool(read_lines(notes["metas"])) for split, notes in self.notes.items()}
 
 
 class Target(NamedTuple):
@@ -206,7 +194,7 @@ def _read_stamps(path: Path) -> dict[str, Any]:
 
 def _caches(path: Path) -> list[str]:
     """Of reference losses."""
-    records = [record for record in path.glob("*_cached_loss.json") if is_ours(record)]
+    records = [record for record in path.glob("*_cached_loss.json") if record.with_suffix(".bin").exists()]
     return [name for record in records for name in (record.name, f"{record.stem}.bin", f".{record.stem}.lock")]
 
 
@@ -215,14 +203,7 @@ def _require_ours(path: Path, names: list[str]) -> set[str]:
     if not is_ours(path / _MANIFEST):
         refuse_to_replace(path / name for name in (_MANIFEST, *names))
         return set()
-    try:
-        manifest = read_json(path / _MANIFEST)
-    except UserError:
-        raise UserError(
-            f"{path / _MANIFEST} is damaged, so it isn't known which files there may be replaced. Move the folder "
-            "aside, or choose another out_dir."
-        ) from None
-    check_format(path / _MANIFEST, manifest["format"], _FORMAT)
+    manifest = read_json(path / _MANIFEST, _FORMAT)
     ours = {name for name in manifest.get("files", ()) if Path(name).name == name}
     refuse_to_replace(path / name for name in names if name not in ours)
     return ours
@@ -255,7 +236,7 @@ def _checksums(manifest: dict[str, Any]) -> list[str]:
 
 
 def _read_manifest(path: Path) -> dict[str, Any]:
-    if not is_data_folder(path):
+    if not (path / _MANIFEST).is_file():
         raise UserError(
             f"There is no prepared data in {path}. Make it with: python prepare_memmap.py --input=YOUR_DATA "
             f"--out_dir={path} (or, for the demo, with no arguments)."

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from utils.data.folder import Data
-from utils.data.row_layout import RowLayout
+from .batch import RowShape
+from .folder import Data
 
 LENGTH_NAMES = ("block_size", "t_text", "t_audio")
 _TEXT_BLOCK_SIZE = 512  # of a new model, at least
@@ -31,10 +31,10 @@ class Needs(NamedTuple):
         return cls(int(prompt), int(length), data.frame_rate, context_share)
 
 
-def default_layout(data: Data, block_size: int | None) -> RowLayout:
-    """The layout that a new model of this data would have."""
+def default_shape(data: Data, block_size: int | None) -> RowShape:
+    """The shape that a new model of this data would have."""
     values = data.streams | ({"block_size": block_size} if block_size else {})
-    return RowLayout(**values | settle_lengths(values, Needs.of(data), {}, None))  # type: ignore[arg-type]
+    return RowShape(**values | settle_lengths(values, Needs.of(data), {}, None))  # type: ignore[arg-type]
 
 
 def settle_lengths(

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from filelock import FileLock
 
-from utils.data.shards import map_file
-from utils.errors import UserError
-from utils.files import atomic, fingerprint, hash_file, read_json, write_json
+from ..errors import UserError
+from ..files import atomic, fingerprint, hash_file, read_json, write_json
+from .shards import map_file
 
 _FORMAT = 1  # part of the folder's name, so a release that changes it makes its own
 DEFAULT_CACHE = "data/cache"

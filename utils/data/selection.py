@@ -1,32 +1,32 @@
-"""Which training rows a run draws, and how often: `filtered_indices_path` and `weights_multiplier`."""
+"""Which rows a run draws, and how often: those that fit, `filtered_indices_path` and `weights_multiplier`."""
 
 import math
 import re
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
-from utils.data.examples import Examples, Mixture, Rows
-from utils.data.folder import Data
-from utils.data.row_layout import RowLayout
-from utils.data.windows import Windows
-from utils.errors import UserError
-from utils.files import check_format, checked, read_json
+from ..errors import UserError
+from ..files import check_format, checked, read_json
+from .batch import RowLayout
+from .examples import Examples, Mixture, Rows, Windows
+from .folder import Data
+from .order import Mix
 
 FILTER_FORMAT = 1
+LongRows = Literal["auto", "leave_out", "cut", "force"]
+_MOST_LEFT_OUT = 0.05
 
 
 def examples_of(data: Data, split: str, layout: RowLayout, paired: bool) -> Rows | Windows:
     """All of a split, with nothing drawn at random."""
-    tokenizer = data.processor.tokenizer
-    end_id, bos_id = (tokenizer.end_id, tokenizer.bos_id) if tokenizer else (0, None)
     if data.kind == "corpus":
-        return Windows(data.splits[split], layout, end_id, seed=None)
-    return Rows(
-        data.splits[split], layout, end_id, bos_id, "pairs" if paired else "chosen" if data.kind == "pairs" else "rows"
-    )
+        return Windows(data.splits[split], layout)
+    return Rows(data.splits[split], layout, "pairs" if paired else "chosen" if data.kind == "pairs" else "rows")
 
 
 @dataclass(frozen=True)
@@ -93,4 +93,51 @@ def select(examples: Rows | Windows, is_kept: np.ndarray | None, weights: list[f
         return examples if is_kept is None else examples.only(is_kept[index["number"]])
     kept = True if is_kept is None else is_kept[index["number"]]
     parts: list[Examples] = [examples.only(kept & (index["dataset"] == number)) for number in range(len(weights))]
-    return Mixture(examples.split, examples.layout, parts, weights, seed)
+    lengths = list(map(len, parts))
+    counts = [max(1, round(n * weight)) if n * weight else 0 for n, weight in zip(lengths, weights, strict=True)]
+    return Mixture(examples.split, examples.layout, parts, Mix(lengths, counts, seed))
+
+
+def without_misfits(
+    examples: Rows | Windows, rule: str, frame_rate: float | None
+) -> tuple[Rows | Windows, Counter[str]]:
+    """Also how many were left out, for each cause. docs/training.md explains each `rule`."""
+    causes = Counter[str]()
+    if isinstance(examples, Windows):
+        return examples, causes
+    is_kept = None
+    for indices in examples.long_ones():
+        for places, index in zip(examples.places(indices), indices, strict=True):
+            sides = [examples.split[place] for place in places]
+            cause = None if rule == "force" else examples.layout.misfit(sides, rule == "cut", frame_rate)
+            if cause := cause or _equal_sides(examples, index):
+                is_kept = np.ones(len(examples.split), bool) if is_kept is None else is_kept
+                is_kept[places[0] // examples.stride * examples.stride] = False
+                causes[cause] += 1
+    return examples if is_kept is None else examples.only(is_kept), causes
+
+
+def tell_of_left_out(causes: Counter[str], n_all: int, what: str, remedy: str, say: Callable[[str], None]) -> None:
+    """Past a few percent, stop."""
+    if not causes:
+        return
+    listed = "; ".join(f"{n:,} {cause}" for cause, n in causes.items())
+    count = f"{causes.total():,} of {n_all:,} {what}"
+    if causes.total() > _MOST_LEFT_OUT * n_all:
+        raise UserError(f"{count} would have to be left out, which is over {_MOST_LEFT_OUT:.0%}: {listed}. {remedy}")
+    say(f"left out {count}: {listed}")
+
+
+def _equal_sides(examples: Rows, index: int) -> str | None:
+    if not examples.is_paired:
+        return None
+    rejected, chosen = examples.rows(np.array([index]), 0)
+    if np.array_equal(rejected.tokens, chosen.tokens) and np.array_equal(rejected.targets, chosen.targets):
+        return f"would have equal sides at block_size={examples.layout.shape.block_size}"
+    return None
+
+
+def by_data_set(examples: Rows | Windows, data: Data) -> dict[str, Rows | Windows]:
+    """Nothing, if there is only one."""
+    sets = examples.split.index["dataset"]
+    return {name: examples.only(sets == i) for i, name in enumerate(data.datasets) if len(data.datasets) > 1}

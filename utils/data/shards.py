@@ -8,12 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from utils.errors import UserError
-from utils.progress_bar import progress_bar
+from ..errors import UserError
+from ..resuming import progress_bar
+from .batch import StoredRow
 
 SUFFIXES = {"train": "tr", "val": "val"}
 _COLUMNS = ("number", "dataset", "start", "length", "prompt_start", "prompt_length", "span_start", "n_spans")
@@ -58,13 +59,6 @@ def checksum(path: Path, workers: int | None = None, visit: Callable[[int, int],
         return hashlib.sha256(b"".join(digests)).hexdigest()
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-class StoredRow(NamedTuple):
-    number: int  # its place in the split as prepared
-    frames: np.ndarray  # (length, streams); a text is its own single stream, prompt included
-    prompt: np.ndarray  # text ids before a recording
-    spans: np.ndarray  # (n, 2): the [start, stop) of each scored stretch of frames
 
 
 @dataclass(frozen=True)

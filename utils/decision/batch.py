@@ -16,8 +16,8 @@ import tokenizers
 import torch
 from torch import Tensor
 
-from utils.decision.questions import TYPES, Question
-from utils.errors import UserError
+from ..errors import UserError
+from .questions import TYPES, Question
 
 _MIN_WIDTH = 64  # short sequences share a line of this many tokens, which wastes less than padding each
 _BLANK = Question("", "", "boolean", ["no", "yes"], ["", ""], None)

@@ -11,8 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from utils.decision.loss import is_right
-from utils.decision.model import NO_OPTION
+from .model import NO_OPTION, is_right
 
 MIN_ROWS = 20  # of a type, to fit it
 _N_BINS = 15

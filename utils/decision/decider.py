@@ -1,24 +1,29 @@
-"""A stored decision model, ready to answer."""
+"""A stored decision model, ready to answer: from Python, and for evaluate.py on a file of rows."""
 
+import json
 import os
+import sys
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
-
-from configurator import Config
 
 import funcy
 import numpy as np
 import torch
 
-from utils.decision.batch import Tokens
-from utils.decision.calibration import Calibration, Scored
-from utils.decision.examples import Budget
-from utils.decision.questions import Question, QuestionReader
-from utils.decision.storage import open_decision_model
-from utils.errors import UserError
-from utils.nn.model_files import find_model
-from utils.train.order import BatchSampler
-from utils.train.ranks import pick_device
+from ..errors import UserError, at
+from ..files import atomic
+from ..model_files import find_model
+from ..resuming import progress_bar
+from ..settings import Config
+from ..train.order import BatchSampler
+from ..train.ranks import Ranks, pick_device
+from .batch import Tokens
+from .calibration import Calibration, Scored, measures
+from .examples import Budget
+from .questions import Question, QuestionReader
+from .task import open_decision_model
 
 _BUDGET, _MAX_ROWS, ROWS_AT_ONCE = (32_768, 1 << 24), 64, 1024
 
@@ -55,10 +60,8 @@ class Scorer:
         """Each comes with its place in a file, for messages."""
         encoded, scored = [], {}
         for origin, question in questions:
-            try:
+            with at(origin):
                 encoded.append(self._collator.encode(question))
-            except UserError as error:
-                raise UserError(f"{origin}: {error}") from None
         for places in self._batches(encoded):
             rows = [questions[i][1] for i in places]
             with torch.autocast(self._device.type, getattr(torch, self._dtype), enabled=self._dtype != "float32"):
@@ -89,3 +92,36 @@ class Scorer:
             "is_calibrated": scored.type in self.calibrations,
             "state_is_cut": scored.is_cut,
         }
+
+
+def score_on_ranks(scorer: Scorer, questions: list[tuple[str, Question]], ranks: Ranks) -> list[Scored]:
+    return funcy.lcat(ranks.map(scorer.score, funcy.lchunks(-(-len(questions) // ranks.size), questions)))
+
+
+def evaluate_tables(
+    scorer: Scorer, reader: QuestionReader, tables: list[Path], out: Path | None, ranks: Ranks
+) -> dict[str, Any]:
+    """Predictions go to `out`. With none, those of rows without a label are printed."""
+    labelled, n_rows, n_cut, uncalibrated = list[Scored](), 0, 0, set[str]()
+    with ExitStack() as files:
+        file = files.enter_context(files.enter_context(atomic(out)).open("w")) if out and ranks.is_main else sys.stdout
+        rows = progress_bar(reader.read(tables), "scoring", "rows", disable=not ranks.is_main)
+        for some in funcy.chunks(ROWS_AT_ONCE * ranks.size, iter(rows)):
+            scores = score_on_ranks(scorer, [(origin, question) for origin, _, question in some], ranks)
+            for (origin, fields, question), scored in zip(some, scores, strict=True):
+                if ranks.is_main and (out or not question.target):
+                    row = {"row": origin, **funcy.project(fields, ["id"]), **scorer.prediction(question, scored)}
+                    print(json.dumps(row, default=str), file=file)
+            labelled += [scored for scored in scores if scored.target]
+            n_rows, n_cut = n_rows + len(scores), n_cut + sum(scored.is_cut for scored in scores)
+            uncalibrated |= {scored.type for scored in scores} - scorer.calibrations.keys()
+        if not n_rows:
+            raise UserError(f"{tables[0]} holds no rows. Check the path.")
+    if uncalibrated and ranks.is_main:
+        print(f"warning: the model isn't calibrated for {', '.join(sorted(uncalibrated))} rows", file=sys.stderr)
+    return {
+        "rows": n_rows,
+        "labelled_rows": len(labelled),
+        "cut_states": n_cut,
+        "by_type": measures(labelled, scorer.calibrations),
+    }

@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from utils.data.misfits import tell_of_left_out
-from utils.data.row_store import Entry, RowStore, open_store
-from utils.decision.batch import Collator, DecisionBatch
-from utils.decision.questions import Question, QuestionReader
-from utils.errors import UserError
-from utils.prepare.split_names import SPLITS, splits_of_files
-from utils.prepare.splitting import group_of, hold_out_groups
-from utils.progress_bar import progress_bar
+from ..data.row_store import Entry, RowStore, open_store
+from ..data.selection import tell_of_left_out
+from ..errors import UserError, at
+from ..prepare.splits import SPLITS, group_of, hold_out_groups, splits_of_files
+from ..resuming import progress_bar
+from .batch import Collator, DecisionBatch
+from .questions import Question, QuestionReader
 
 _PARTS = ("train", "val", "test")
 _COLUMNS = ["part", "group", "state", "n_tokens", "n_chunk_tokens", "is_cut"]
@@ -34,7 +33,7 @@ class Budget:
         return bool(n_tokens <= self.max_tokens and n_tokens * min(sizes.max(), self.longest_sequence) <= self.max_attn)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Variation:
     """Of choice rows. Ordered options never move."""
 
@@ -118,7 +117,7 @@ def open_questions(
         for table, origin, fields, question in progress_bar(rows, "checking", "rows"):
             if "split" not in fields and named.get(table, "train") != "train":
                 notes.setdefault("held_out", {})[table.name] = named[table]
-            try:
+            with at(origin):
                 if question.target is None:
                     raise UserError(
                         f"it has no label or target, but {', '.join(fields)}. Name one with --columns=label=THEIR_NAME."
@@ -132,8 +131,6 @@ def open_questions(
                     raise UserError(
                         f"its {size + n_chunk_tokens:,} tokens alone pass max_tokens or max_attn. Raise those."
                     )
-            except UserError as error:
-                raise UserError(f"{origin}: {error}") from None
             if collator.config.options_apart and "options" not in fields and not is_renamed:
                 size, with_options = collator.size(forms[0], with_options=False), size
                 notes["n_shared"] = max(notes["n_shared"], with_options - size)

@@ -4,7 +4,6 @@ import json
 import math
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,9 +11,9 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import funcy
 
-from utils.errors import UserError
-from utils.prepare.fields import renamed, text_of
-from utils.prepare.tables import TABLE_SUFFIXES, Fields, parse_list, read_table, suffix_of
+from ..data.tables import TABLE_SUFFIXES, renamed, sound_rows, suffix_of
+from ..errors import UserError, at
+from ..text.reading import Fields, parse_list, text_of
 
 QuestionType = Literal["choice", "boolean", "score"]
 TYPES: tuple[str, ...] = get_args(QuestionType)
@@ -62,11 +61,11 @@ class QuestionReader:
 
     def read(self, tables: Iterable[Path]) -> Iterator[tuple[str, Fields, Question]]:
         for origin, fields in self._rows(tables):
-            with _at(origin):
+            with at(origin):
                 yield origin, fields, self._question(fields)
 
     def parse(self, origin: str, row: Mapping[str, Any]) -> Question:
-        with _at(origin):
+        with at(origin):
             if not isinstance(row, Mapping):
                 raise UserError(f'{row!r:.40} is no mapping. Give a list of rows, such as [{{"state": "..."}}].')
             return self._question(self._settled(dict(row)))
@@ -76,7 +75,7 @@ class QuestionReader:
         labels, is_ordered = set[str](), False
         for origin, fields in self._rows(tables) if self.options is None else ():
             if "options" not in fields and self._type(fields) != "boolean":
-                with _at(origin):
+                with at(origin):
                     labels |= _labels_in(fields)
                     is_ordered |= self._type(fields) == "score"
                     if len(labels) > _MAX_OPTIONS:
@@ -118,10 +117,8 @@ class QuestionReader:
         return str(fields.get("type", self.type)).strip().lower()
 
     def _rows(self, tables: Iterable[Path]) -> Iterator[tuple[str, Fields]]:
-        for origin, fields in funcy.cat(read_table(table, self.encoding, (*FIELDS, *self.renames)) for table in tables):
-            with _at(origin):
-                if isinstance(fields, UserError):
-                    raise fields
+        for origin, fields in funcy.cat(sound_rows(table, self.encoding, (*FIELDS, *self.renames)) for table in tables):
+            with at(origin):
                 yield origin, self._settled(fields)
 
     def _settled(self, fields: Fields) -> Fields:
@@ -138,14 +135,6 @@ class QuestionReader:
             if found:
                 fields[ours] = fields.pop(found[0])
         return {name: x for name, x in fields.items() if _is_filled(x) or (name == "state" and isinstance(x, str))}
-
-
-@contextmanager
-def _at(origin: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"{origin}: {error}") from None
 
 
 def _is_filled(value: Any) -> bool:

@@ -6,30 +6,25 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from configurator import Config
-
 import funcy
 import numpy as np
 import torch
 
-from utils.decision.calibration import MIN_ROWS, Calibration, Outcomes, Scored, by_type, fit, measures, reliability
-from utils.decision.decider import ROWS_AT_ONCE, Scorer
-from utils.decision.evaluation import score_on_ranks
-from utils.decision.examples import Questions
-from utils.files import write_json
-from utils.nn.families import write_card
-from utils.pages.answers import Answer
-from utils.pages.report import Section, write_page
-from utils.rewards.comparison import mean_with_interval, verdict_of, written_change
-from utils.train.ranks import Ranks
+from ..files import write_json
+from ..model_files import write_card
+from ..pages.report import Answer, Section, write_page
+from ..preference.comparison import mean_with_interval, verdict_of, written_change
+from ..train.ranks import Ranks
+from .calibration import MIN_ROWS, Calibration, Outcomes, Scored, by_type, fit, measures, reliability
+from .decider import ROWS_AT_ONCE, Scorer, score_on_ranks
+from .examples import Questions
 
 _MAX_LABELS_SHOWN = 20
 
 
 def calibrate_and_report(
-    folder: Path, ranks: Ranks, val: Questions, test: Questions, dtype: str, settings: Config, *, with_page: bool
+    folder: Path, ranks: Ranks, val: Questions, test: Questions, dtype: str, with_page: bool
 ) -> None:
-    """`settings` are only listed."""
     for path in (folder / name for name in ("best", "model") if ranks.on_main((folder / name).exists)):
         scorer = Scorer(str(path), ranks.device, dtype)
         fitting = by_type(_score(scorer, val, ranks))
@@ -58,9 +53,7 @@ def calibrate_and_report(
             sections: list[Section] = []
             for kind, rows in by_type(tested).items():
                 sections += _sections(kind, rows, calibrations.get(kind, Calibration()), results["test"][kind])
-            write_page(
-                folder, settings, settings.given, _answer(funcy.lcat(by_type(tested).values())), warnings, sections
-            )
+            write_page(folder, _answer(funcy.lcat(by_type(tested).values())), warnings, sections)
         else:
             for warning in warnings:
                 print(f"warning: {warning}")
@@ -129,7 +122,7 @@ def _sections(kind: str, rows: list[Scored], calibration: Calibration, result: d
 
 
 def _reliability(before: tuple[torch.Tensor, torch.Tensor], after: tuple[torch.Tensor, torch.Tensor]) -> str:
-    from utils.pages.figures import add_legend, panel, png  # matplotlib is slow to import
+    from ..pages.figures import add_legend, panel, png  # matplotlib is slow to import
 
     figure, axes = panel("claimed", "observed")
     axes.plot([0, 1], [0, 1], "--", color="grey", linewidth=1)
@@ -142,7 +135,7 @@ def _reliability(before: tuple[torch.Tensor, torch.Tensor], after: tuple[torch.T
 
 
 def _coverage(outcomes: Outcomes) -> str:
-    from utils.pages.figures import add_legend, panel, png
+    from ..pages.figures import add_legend, panel, png
 
     figure, axes = panel("share of rows answered, surest first", "accuracy")
     for name, accuracy in outcomes.accuracy_by_coverage().items():

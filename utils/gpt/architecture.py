@@ -1,26 +1,30 @@
 """How a model's shape is settled between the settings, the data and a preloaded model."""
 
-from collections.abc import Collection, Mapping
 from dataclasses import asdict, fields, replace
 from typing import Any
 
-from configurator import Count, Positive, Share, Whole
+import funcy
 
-from model import GPTConfig
-from utils.data.folder import Data
-from utils.data.lengths import LENGTH_NAMES, Needs, settle_lengths
-from utils.data.row_layout import Streams
-from utils.errors import UserError
+from ..data.batch import Streams
+from ..data.folder import Data
+from ..data.lengths import LENGTH_NAMES, Needs, settle_lengths
+from ..errors import UserError
+from ..layouts import layout_of
+from ..settings import Config, Count, Positive, Share, Whole
+from . import GPTConfig
 
+_OF_THE_LAYOUT: dict[str, Any] = {
+    "is_aligned": False,
+    "turn_ids": None,
+    "n_spare_ids": 1,
+}  # as the delay pattern has them
 _NOT_SETTINGS = (
     "rope_scaling",
     "max_position_embeddings",
     "trained_contexts",
     "stage",
-    "is_aligned",
     "depth_decoder",
-    "turn_ids",
-    "n_spare_ids",
+    *_OF_THE_LAYOUT,
 )
 # Any trainer accepts these names, and checks them against the data or the model.
 _CHECKED_TYPES: dict[Any, Any] = {int: Count, float: Positive, int | None: Count | None}
@@ -29,40 +33,35 @@ SHAPE_NAMES: dict[str, Any] = {
     **{f.name: Whole for f in fields(GPTConfig) if f.type is int and f.default == 0 and f.name not in _NOT_SETTINGS},
     "dropout": Share,
 }
+ARCHITECTURE_NAMES = (*SHAPE_NAMES, "depth_n_layer", "depth_n_head")
 _STREAM_NAMES = [field.name for field in fields(Streams)]
 _AUDIO_NAMES = ("t_text", "t_audio", "semantic_shift_factor", "coarse_shift_factor", "use_text_loss")
-_NOT_FOR_ALIGNED = ("infill_augment", "dropout_semantic", "suppress_text")
-_NOT_FOR_CSM = (*_NOT_FOR_ALIGNED, "allow_artist", "allow_cover", "text_dropout")
-_CSM_SPARE_IDS = 3
 _LONGEST_WINDOW = 2048  # by default, of an imported model, whose whole context could take any amount of memory
 _PER_RUN_NAMES = (*LENGTH_NAMES, "dropout", "use_text_loss")  # a preloaded model doesn't fix these
 
 
 def settle_architecture(
-    settings: Mapping[str, Any],
-    given: Collection[str],
+    settings: Config,
     data_streams: dict[str, int] | None,
     needs: Needs,
     preloaded: GPTConfig | None,
     strict: bool,
     fills_block: bool = False,
 ) -> GPTConfig:
-    """`given` names the settings that the user set; the others yield to the data and the preloaded model.
+    """`settings` are those of ARCHITECTURE_NAMES. Those that the user hasn't given yield to the data and the model.
 
     A run `fills_block` if its rows are as long as block_size, whatever that is.
     """
     chosen = {name: settings[name] for name in SHAPE_NAMES if settings.get(name) is not None}
-    stated = {name: value for name, value in chosen.items() if name in given}
-    if "attention_sliding_window_size" in given:  # here None is a value, not "leave it to the model"
+    stated = settings.stated(SHAPE_NAMES)
+    if "attention_sliding_window_size" in settings.given:  # here None is a value, not "leave it to the model"
         stated["attention_sliding_window_size"] = settings["attention_sliding_window_size"]
     streams = _settle_streams(stated, data_streams, preloaded, strict)
     earlier: dict[str, int] = {}
     if preloaded:
         inherited = asdict(preloaded)
         if not preloaded.audio_streams:
-            inherited = {
-                name: value for name, value in inherited.items() if name not in (*_AUDIO_NAMES, "hears_itself")
-            }
+            inherited = funcy.omit(inherited, [*_AUDIO_NAMES, "hears_itself"])
         for name, value in stated.items():
             if strict and name not in (*_PER_RUN_NAMES, *_STREAM_NAMES) and inherited.get(name, value) != value:
                 raise UserError(
@@ -81,12 +80,8 @@ def settle_architecture(
         chosen = inherited | stated | {"dropout": settings.get("dropout", 0.0)}
     values: dict[str, Any] = chosen | streams
     _settle_widths(values)
-    _settle_depth(
-        values,
-        settings.get("depth_n_layer"),
-        settings.get("depth_n_head"),
-        is_fixed=bool(preloaded and preloaded.audio_streams and strict),
-    )
+    is_fixed = bool(preloaded and preloaded.audio_streams and strict)
+    _settle_depth(values, settings.get("depth_n_layer"), settings.get("depth_n_head"), is_fixed)
     if not values.get("semantic_n_codebooks") and (misplaced := next(filter(stated.get, _AUDIO_NAMES), None)):
         raise UserError(f"{misplaced} is for audio, and this data is text. Leave it out; block_size sets the length.")
     if values.keys() >= {"t_text", "t_audio"} and values.get("semantic_n_codebooks"):
@@ -97,30 +92,10 @@ def settle_architecture(
     return config
 
 
-def fitted_to_rows(config: GPTConfig, data: Data, is_new: bool) -> GPTConfig:
-    """With what the data's codec and speech format decide."""
-    codec, speech = data.processor.codec, data.processor.speech_format
-    config = replace(config, is_aligned=bool(codec and codec.is_aligned))
-    if not speech or not speech.turn_ids:
-        return replace(config, turn_ids=None, n_spare_ids=1)
-    if not config.depth_decoder or max(config.delays):
-        raise UserError(
-            f"{data.path} is laid out for CSM, which has a depth decoder and no shifts. Add --depth_n_layer=2."
-        )
-    longest = max(split.index["prompt_length"].max(initial=0) for split in data.splits.values())
-    if longest > config.t_text:
-        raise UserError(f"CSM's prompts hold its earlier turns, and can't be cut. Set t_text to {longest} or more.")
-    n_spare_ids = _CSM_SPARE_IDS if is_new else config.n_spare_ids
-    return replace(config, turn_ids=speech.turn_ids, n_spare_ids=n_spare_ids)
-
-
-def check_row_settings(config: GPTConfig, switched_on: Collection[str]) -> None:
-    if config.is_aligned and (name := next((name for name in _NOT_FOR_ALIGNED if name in switched_on), None)):
-        raise UserError(f"This data is aligned, so each row says all of its prompt, in order. Leave out {name}.")
-    if config.turn_ids and (name := next((name for name in _NOT_FOR_CSM if name in switched_on), None)):
-        raise UserError(f"CSM's rows have no place for {name}. Leave it out: a row's context is its earlier_turns.")
-    if not config.hears_itself and not config.is_aligned:
-        raise UserError("hears_itself=False leaves a model only the alignment to go by. Prepare with --align=True.")
+def fitted_to_rows(config: GPTConfig, data: Data) -> GPTConfig:
+    """With what the data's layout decides."""
+    plain = replace(config, **_OF_THE_LAYOUT)
+    return replace(plain, **layout_of(plain, data.processor).shape_fields(config, Needs.of(data).prompt))
 
 
 def _settle_streams(

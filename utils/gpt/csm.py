@@ -11,17 +11,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from model import GPTConfig
-from utils.audio.neural_codecs import NeuralCodec
-from utils.data.processor import Processor
-from utils.data.speech_format import SpeechFormat
-from utils.data.tokenizer_files import load_tokenizer
-from utils.errors import UserError
-from utils.files import write_json
-from utils.gpt import llama
-from utils.nn.model_files import StoredTensor
+from ..data.processor import Processor
+from ..errors import UserError
+from ..files import write_json
+from ..layouts.csm import csm_format
+from ..model_files import StoredTensor
+from ..nn.lora import FOR_CSM
+from ..text.tokenizer_files import load_tokenizer
+from . import GPTConfig, llama
 
 CLASS = "CsmForConditionalGeneration"
+ADAPTER_SETTINGS = FOR_CSM
 _CODEC = "codec_model."
 _TABLE = "backbone_model.embed_tokens.embed_audio_tokens.weight"
 _DEPTH_TABLE = "depth_decoder.model.embed_tokens.weight"
@@ -67,9 +67,11 @@ def import_model(
     sound = {name.removeprefix(_CODEC): entry.read() for name, entry in theirs.items() if name.startswith(_CODEC)}
     if not sound:
         raise UserError(f"{folder} lacks the weights of CSM's codec. Save the whole {CLASS}.")
+    from ..audio.neural_codecs import NeuralCodec  # which a job on text doesn't need
+
     codec = NeuralCodec.of_weights({"model_type": "mimi"} | (settings.get("codec_config") or {}), sound, n_streams)
     tokenizer = load_tokenizer(folder)
-    speech = SpeechFormat.of_csm(tokenizer)
+    speech = csm_format(tokenizer)
 
     def stack(stored: dict[str, Any]) -> GPTConfig:
         return llama.import_config(stored | {"model_type": "llama", "architectures": None}, origin)

@@ -1,95 +1,142 @@
-"""The measures that evaluate.py prints."""
+"""Measures of a GPT besides its training loss: on a data folder, and on tasks of reranking."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import funcy
+import numpy as np
 import torch
 from torch import Tensor
 
-from utils.data.batch import Batch
-from utils.data.examples import Rows
-from utils.data.folder import Data
-from utils.data.processor import Processor
-from utils.data.windows import Windows
-from utils.gpt.loaded_model import LoadedModel
-from utils.gpt.reranking import reranking_benchmark
-from utils.preference.losses import ScoredPairs
-from utils.rewards.comparison import share_with_interval
-from utils.train.interfaces import Mean
-from utils.train.ranks import Ranks
+from ..data.batch import Batch, Row, RowShape, StoredRow, pack
+from ..data.examples import Rows, Windows
+from ..data.tables import sound_rows, take
+from ..errors import UserError, at
+from ..layouts.layout import Layout
+from ..preference.comparison import share_with_interval
+from ..preference.losses import ScoredPairs
+from ..preference.reference import mean_losses
+from ..text.reading import Fields, compose_accents, text_of
+from ..train.ranks import Ranks
+from ..train.task import Benchmark, Mean
+from ..train.validation import summed_metrics
 
 
 def data_measures(
-    models: list[LoadedModel],
-    data: Data,
-    every: Rows | Windows,
+    models: Sequence[Callable[[Batch], Tensor]],
+    examples: Rows | Windows,
     weights: list[float],
     batch_size: int,
     ranks: Ranks,
 ) -> dict[str, Any]:
-    """For the whole split, and for each data set. A second model is the baseline for reward accuracy."""
-    sets = {name: every.only(every.split.index["dataset"] == i) for i, name in enumerate(data.datasets)}
-    measure = funcy.partial(_measure, models, data, weights, batch_size, ranks)
-    by_set = {name: measure(examples) for name, examples in sets.items() if len(sets) > 1 and len(examples)}
-    return measure(every) | ({"datasets": by_set} if by_set else {})
+    """Each model gives summed cross-entropies. A second one is the baseline. Of pairs, losses are the chosen sides'."""
+    layout, rows = cast(Layout, examples.layout), slice(1, None, 2) if examples.is_paired else slice(None)
 
-
-def _measure(
-    models: list[LoadedModel], data: Data, weights: list[float], batch_size: int, ranks: Ranks, examples: Rows | Windows
-) -> dict[str, Any]:
-    def score(indices: list[int]) -> tuple[Tensor, Tensor, list[int]]:
-        batch = examples.batch(indices)
-        return torch.stack([model.losses(batch) for model in models]), batch.counts, _characters(batch, data.processor)
-
-    per_batch = max(1, batch_size // (1 + examples.is_paired))
-    parts = ranks.map(score, list(funcy.chunks(per_batch, range(len(examples)))))
-    summed, counts = torch.cat([part[0] for part in parts], dim=1), torch.cat([part[1] for part in parts])
-    n_characters = torch.tensor(funcy.lcat(part[2] for part in parts))
-    shares, rows = summed.new_tensor(weights), slice(1, None, 2) if examples.is_paired else slice(None)
-    totals, n_targets = summed[0, rows].sum(dim=0), counts[rows].sum(dim=0)  # of pairs, the chosen sides
-    loss = ((totals * shares).sum() / (n_targets * shares).sum()).item()
-    streams = dict(zip(examples.layout.scored_streams, (totals / n_targets.clamp(min=1)).tolist(), strict=True))
-    result: dict[str, Any] = {"loss": loss, "perplexity": math.exp(min(loss, 700)), "streams": streams}
-    if models[1:]:
-        result["baseline_loss"] = ((summed[1, rows].sum(dim=0) * shares).sum() / (n_targets * shares).sum()).item()
-    if not data.holds_recordings:
-        result["bits_per_character"] = totals.item() / math.log(2) / max(1, int(n_characters[rows].sum()))
-    if examples.is_paired:
-        means = summed / counts.clamp(min=1)
-        for reduction in ("mean", "sum"):
-            pairs = ScoredPairs.of(means[0], means[-1], counts, shares, reduction)
-            wins = {"preference_accuracy": pairs.is_likelier()}
+    def measure(batch: Batch) -> dict[str, Mean]:
+        summed = torch.stack([model(batch) for model in models])  # (models, rows, streams)
+        shares, totals, counts = summed.new_tensor(weights), summed[:, rows].sum(dim=1), batch.counts[rows].sum(dim=0)
+        names = zip(("loss", "baseline_loss"), totals, strict=False)
+        means = {name: Mean(total @ shares, (counts * shares).sum()) for name, total in names}
+        means |= {stream: Mean(totals[0, i], counts[i]) for i, stream in enumerate(batch.targets)}
+        losses = mean_losses(summed, batch)
+        for reduction in ("mean", "sum") if examples.is_paired else ():
+            pairs = ScoredPairs.of(losses[0], losses[-1], batch.counts, shares, reduction)
+            means[f"preference_accuracy_{reduction}"] = Mean.of(pairs.is_likelier())
             if models[1:]:
-                wins["reward_accuracy"] = pairs.is_rewarded_more()
-            result |= {f"{name}_{reduction}": share_with_interval(int(x.sum()), len(x)) for name, x in wins.items()}
-    return result
+                means[f"reward_accuracy_{reduction}"] = Mean.of(pairs.is_rewarded_more())
+        return means | bits_per_character(summed[0], batch, layout, rows)
+
+    result: dict[str, Any] = {"streams": {}}
+    per_batch = max(1, batch_size // (1 + examples.is_paired))
+    for name, (total, weight) in summed_metrics(measure, examples, per_batch, ranks).items():
+        value = share_with_interval(total, int(weight)) if "accuracy" in name else total / (weight or 1)
+        (result["streams"] if name in layout.shape.scored_streams else result)[name] = value
+    return {"loss": result["loss"], "perplexity": math.exp(min(result["loss"], 700)), **result}
 
 
-def bits_per_character(summed: Tensor, batch: Batch, processor: Processor) -> dict[str, Mean]:
-    """Nothing for audio."""
-    if processor.tokenizer is None or processor.flattened or list(batch.targets) != ["text"]:
+def bits_per_character(summed: Tensor, batch: Batch, layout: Layout, rows: slice = slice(None)) -> dict[str, Mean]:
+    """Of text alone. The end token costs bits, and is no character."""
+    if layout.holds_recordings or layout.processor.tokenizer is None:
         return {}
-    return {"bits_per_character": Mean(summed.sum() / math.log(2), sum(_characters(batch, processor)))}
+    _, ids, owners = batch.targets["text"].cpu()
+    n_characters = sum(
+        layout.tokenizer.count_characters(ids[owners == row].tolist()) for row in range(batch.n_rows)[rows]
+    )
+    return {"bits_per_character": Mean(summed[rows].sum() / math.log(2), n_characters)}
 
 
-def _characters(batch: Batch, processor: Processor) -> list[int]:
-    """In each row's scored text. The end token costs bits, and is no character."""
-    if processor.tokenizer is None or processor.flattened or list(batch.targets) != ["text"]:
-        return [0] * batch.n_rows
-    _, ids, rows = batch.targets["text"].cpu()
-    return [processor.tokenizer.count_characters(ids[rows == row].tolist()) for row in range(batch.n_rows)]
+def reranking_measures(model: Callable[[Batch], Tensor], benchmark: Benchmark, ranks: Ranks) -> dict[str, Any]:
+    tasks, per_batch, measure = benchmark
+    sums = summed_metrics(lambda batch: measure(model(batch), batch), tasks, per_batch, ranks)
+    top_1 = share_with_interval(sums["top_1"][0], len(tasks))
+    return {"top_1": top_1, "mean_reciprocal_rank": sums["mean_reciprocal_rank"][0] / len(tasks)}
 
 
-def reranking_measures(model: LoadedModel, path: Path, reduction: str, batch_size: int, ranks: Ranks) -> dict[str, Any]:
-    tasks, per_batch, measure = reranking_benchmark(path, model.config, model.processor, reduction, batch_size)
+@dataclass(frozen=True)
+class _Tasks:
+    """Each is a row for each candidate, with the right one first. Rows carry their task's number."""
 
-    def score(indices: list[int]) -> Mapping[str, Mean]:
-        batch = tasks.batch(indices)
-        return measure(model.losses(batch), batch)
+    tasks: list[list[Row]]
+    shape: RowShape
 
-    parts = ranks.map(score, list(funcy.chunks(per_batch, range(len(tasks)))))
-    n_first, reciprocals = (sum(float(part[name].total) for part in parts) for name in parts[0])
-    return {"top_1": share_with_interval(n_first, len(tasks)), "mean_reciprocal_rank": reciprocals / len(tasks)}
+    def __len__(self) -> int:
+        return len(self.tasks)
+
+    def sizes(self, indices: np.ndarray, epoch: int) -> np.ndarray:
+        return np.array([sum(len(row.tokens) for row in self.tasks[i]) for i in indices])
+
+    def batch(self, indices: Iterable[int], epoch: int = 0) -> Batch:
+        rows = funcy.lcat(self.tasks[i] for i in indices)
+        return pack(rows, self.shape, group_size=1 if len(rows) % 2 else 2)  # neighbours then share their context
+
+
+def reranking_benchmark(path: Path, layout: Layout, reduction: str, batch_size: int) -> Benchmark:
+    """Rank each context's candidates by their log-probability."""
+    tokenizer, tasks = layout.processor.tokenizer, list[list[Row]]()
+    if layout.shape.audio_streams or tokenizer is None:
+        raise UserError("eval_tasks are texts, for a text model with a tokenizer. Evaluate audio on a folder of pairs.")
+    for origin, fields in sound_rows(path, None, ("context", "candidates", "answer", "label")):
+        with at(origin):
+            context, candidates, answer = _reranking_task(fields)
+            start = tokenizer.encode_start(context)
+            texts = [start + tokenizer.encode_continuation(text) for text in (candidates.pop(answer), *candidates)]
+        spans = (np.array([[len(start), len(ids)]]) for ids in texts)
+        tasks.append(
+            layout.rows([StoredRow(len(tasks), np.array(ids)[:, None], np.zeros(0), next(spans)) for ids in texts])
+        )
+    if not tasks:
+        raise UserError(f"{path} holds no rows. Check the path.")
+    per_batch = max(1, batch_size // max(map(len, tasks)))
+    return Benchmark(_Tasks(tasks, layout.shape), per_batch, partial(_places, reduction))
+
+
+def _places(reduction: str, summed: Tensor, batch: Batch) -> dict[str, Mean]:
+    """A tie counts against the right candidate."""
+    losses = (summed / batch.counts if reduction == "mean" else summed)[:, 0].cpu()
+    sizes = torch.tensor(batch.numbers).unique_consecutive(return_counts=True)[1].tolist()
+    places = [int((~(group > group[0])).sum()) for group in losses.split(sizes)]
+    return {
+        "top_1": Mean(places.count(1), len(places)),
+        "mean_reciprocal_rank": Mean(sum(1 / place for place in places), len(places)),
+    }
+
+
+def _reranking_task(fields: Fields) -> tuple[str, list[str], int]:
+    """A context, its candidates, and the place of the right one, which the row gives by place or by text."""
+    context, listed = text_of(take(fields, "context"), "context"), take(fields, "candidates")
+    candidates = [text_of(one, "candidates") for one in listed] if isinstance(listed, list) else []
+    if len(candidates) < 2 or "" in candidates:
+        raise UserError("'candidates' must be a list of two or more texts, none of them empty. Correct it.")
+    answer = take(fields, "label" if "label" in fields else "answer")
+    if isinstance(answer, str) and compose_accents(answer) in candidates:
+        return context, candidates, candidates.index(compose_accents(answer))
+    place = str(answer).removesuffix(".0")  # as pandas may write a whole number
+    if not place.isdecimal() or int(place) >= len(candidates):
+        raise UserError(
+            f"the answer {answer!r:.40} is neither a candidate nor a place from 0 to {len(candidates) - 1}."
+        )
+    return context, candidates, int(place)

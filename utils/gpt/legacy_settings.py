@@ -1,22 +1,22 @@
 """Names that existing config files hold, besides the trainers' own settings, and what each does here."""
 
 import math
+import runpy
 import shlex
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from configurator import Config, Count, Positive, Whole, values_in
-
 import funcy
 from torch import Tensor
 
-from model import GPTConfig
-from utils.data.folder import Data
-from utils.data.lengths import LENGTH_NAMES
-from utils.data.row_layout import Streams
-from utils.errors import UserError
-from utils.gpt.architecture import SHAPE_NAMES
+from ..data.batch import Streams
+from ..data.folder import Data
+from ..data.lengths import LENGTH_NAMES
+from ..errors import UserError
+from ..settings import Config, Count, Positive, Whole
+from . import GPTConfig
+from .architecture import SHAPE_NAMES
 
 # name -> the setting that it spells, and that setting's value for False and for True
 _SPELLINGS = {
@@ -85,7 +85,8 @@ def architecture_of(model_args: Mapping[str, Any], weights: Mapping[str, Tensor]
 def _full_size_values(script: str) -> dict[str, Any]:
     """The defaults that such files were written against."""
     name = "dpo_music.py" if script == "train_dpo.py" else "pretrain_music.py"
-    return values_in(Path(__file__).resolve().parents[2] / "config" / name)
+    values = runpy.run_path(str(Path(__file__).resolve().parents[2] / "config" / name))
+    return {name: value for name, value in values.items() if not name.startswith("_")}
 
 
 def _require_supported(settings: Mapping[str, Any]) -> None:
@@ -119,7 +120,7 @@ def check_legacy_settings(config: Config, model: GPTConfig, data: Data | None, s
         say(f"note: these settings have no effect here: {', '.join(given)}")
 
 
-def refuse_unadopted(path: Path, config: Config, paired: bool) -> None:
+def refuse_unadopted(path: Path, config: Mapping[str, Any], paired: bool) -> None:
     """If `path` holds shards with no manifest, give the command that adopts them."""
     flags: dict[str, Any] = {"input": path}
     if (path / config.get("train_filename", "data_tr.bin")).is_file():

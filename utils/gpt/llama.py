@@ -1,9 +1,22 @@
-"""The Llama family's configs and parameter names in transformers, to and from ours."""
+"""The Llama family's configs and weights in transformers, to and from ours."""
 
-from typing import Any
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, cast
 
-from model import GPTConfig
-from utils.errors import UserError
+import funcy
+import torch
+from torch import Tensor
+
+from ..data.processor import Processor
+from ..errors import UserError
+from ..files import write_json
+from ..layouts import layout_of
+from ..layouts.text import Text
+from ..model_files import (
+    StoredTensor,
+)
+from . import GPTConfig
 
 _CLASSES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
 _DEFAULTS: dict[str, dict[str, Any]] = {  # what transformers takes for a key that a config leaves out
@@ -27,6 +40,7 @@ _MUST_BE_OFF = (
 )
 _OUTER_NAMES = {"model.embed_tokens.weight": "embeddings.text.weight", "lm_head.weight": "heads.text.weight"}
 _UNSTATED_CONTEXT = 2048
+ADAPTER_SETTINGS: dict[str, Any] = {}
 
 
 def our_name(name: str) -> str:
@@ -139,3 +153,45 @@ def export_config(config: GPTConfig) -> dict[str, Any]:
         return exported
     layer_types = ["sliding_attention" if window else "full_attention" for window in windows]
     return exported | {"use_sliding_window": any(windows), "layer_types": layer_types}
+
+
+def import_model(
+    folder: Path, settings: dict[str, Any], theirs: dict[str, StoredTensor]
+) -> tuple[GPTConfig, Processor, dict[str, StoredTensor]]:
+    config = import_config(settings, str(folder / "config.json"))
+    entries = {our_name(name): entry for name, entry in theirs.items() if not name.endswith("rotary_emb.inv_freq")}
+    if config.tie_word_embeddings and "heads.text.weight" in entries:
+        head = entries["heads.text.weight"]
+        if torch.equal(head.read(), entries.setdefault("embeddings.text.weight", head).read()):
+            del entries["heads.text.weight"]
+        else:  # transformers keeps both
+            config = replace(config, tie_word_embeddings=False)
+    return config, Processor.load(folder), entries
+
+
+def export_model(
+    folder: Path, weights: dict[str, Tensor], config: GPTConfig, processor: Processor
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Write the processor's files, and return the config and the weights."""
+    if config.embed_scale_factor != 1:  # transformers has no such factor, so it goes into the embedding
+        embedding = weights["embeddings.text.weight"]
+        weights = (
+            {"heads.text.weight": embedding}
+            | weights
+            | {"embeddings.text.weight": embedding * config.embed_scale_factor}
+        )
+        config = replace(config, tie_word_embeddings=False)
+    settings = export_config(config)
+    tokenizer = processor.tokenizer
+    if tokenizer is None:
+        raise UserError("This model has no tokenizer, which transformers needs. Export it with --format=pt.")
+    ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.end_id, "pad_token_id": None}
+    tokenizer.settings["chat_template"] = tokenizer.template_source
+    processor.save(folder)
+    ends = cast(Text, layout_of(config, processor)).ends
+    generation = ids | {"pad_token_id": tokenizer.end_id} | tokenizer.generation | {"eos_token_id": ends}
+    write_json(folder / "generation_config.json", generation)
+    unpadded = {
+        name: w[: config.text_codebook_size] if name.endswith(".text.weight") else w for name, w in weights.items()
+    }
+    return settings | ids, funcy.walk_keys(their_name, unpadded)

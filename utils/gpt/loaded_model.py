@@ -1,29 +1,29 @@
-"""A stored model, loaded whole on one device, to score batches and to turn prompts into samples."""
+"""A GPT, whole on one device, to score batches and to make samples. Every script samples and judges through it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import funcy
-import numpy as np
 import torch
 from torch import Tensor
 
-from model import GPT, GPTConfig
-from utils.data.batch import Batch
-from utils.data.processor import Processor
-from utils.gpt.initialization import new_parameters
-from utils.gpt.prompter import Job, Prompter, joined
-from utils.gpt.storage import open_model
-from utils.nn.drafts import Request
-from utils.nn.generation import Sampler
-from utils.nn.linear import FrozenLinear
-from utils.nn.model_files import hash_weights
-from utils.nn.rounding import rounded
-from utils.nn.sampling import Sampling
-from utils.prepare.prompts import Prompt
-from utils.rewards.samples import Sample
-from utils.train.parallel import compiled
+from ..data.batch import Batch
+from ..data.processor import Processor
+from ..data.samples import Job, Sample, sample_id
+from ..layouts import layout_of
+from ..layouts.flattened import as_flattened
+from ..layouts.layout import Layout, Request
+from ..model_files import hash_weights
+from ..nn.generation import Sampler, Sampling, published_for
+from ..nn.layers import FrozenLinear, rounded
+from ..train.parallel import compiled
+from . import GPT, GPTConfig
+from .storage import StoredModel, open_whole_model
+
+if TYPE_CHECKING:
+    from ..rewards.judges import Rewards
 
 
 def frozen_copy(
@@ -43,84 +43,112 @@ def frozen_copy(
     return model.eval().requires_grad_(False)
 
 
-def sampler_of(
-    config: GPTConfig, weight_of: Callable[[str], Tensor], device: torch.device, dtype: torch.dtype, compile: bool
-) -> Sampler:
-    with torch.device("meta"):
-        model = GPT(config)
-    frozen_copy(model, weight_of, device, dtype, pack=not compile)
-    if compile:
-        for block in model.blocks:
-            block.forward = compiled(block.forward)
-    return Sampler(model, dtype, is_compiled=compile)
-
-
-class LoadedModel(Prompter):
+class LoadedModel:
     def __init__(
         self,
+        config: GPTConfig,
+        weight_of: Callable[[str], Tensor],
+        layout: Layout,
+        device: torch.device,
+        dtype: torch.dtype,
+        compile: bool = False,
+    ) -> None:
+        self.config, self.layout = config, layout
+        self.path = Path()  # where it is stored, if it is
+        self.published_sampling = published_for(layout)
+        with torch.device("meta"):
+            model = GPT(config)
+        frozen_copy(model, weight_of, device, dtype, pack=not compile)
+        if compile:
+            for block in model.blocks:
+                block.forward = compiled(block.forward)
+        self.sampler = Sampler(model, layout, dtype, is_compiled=compile)
+        if layout.processor.codec:
+            layout.processor.codec.move_to(device)
+
+    @classmethod
+    def open(
+        cls,
         path: Path,
         device: torch.device,
         dtype: str,
-        processor: Processor | None = None,
         compile: bool = False,
-        config: GPTConfig | None = None,
+        layout: Layout | None = None,
+        *,
         speech_format: str | None = None,
         decoder: str | None = None,
-    ) -> None:
-        """`processor` and `config` take the place of the model's own. A converted checkpoint has no processor."""
-        stored = open_model(path).merged()
-        with torch.device("meta"):
-            new_parameters(GPT(stored.config), stored, strict=True, say=print)
-        processor = (processor or stored.processor).flattened_as(speech_format)
-        processor = processor.with_decoder(decoder, len(stored.config.audio_streams))
-        super().__init__(path, config or stored.config, processor, device)
-        self.device = device
-        self.n_positions = config.block_size if config else stored.config.context
-        precision = getattr(torch, dtype)
+    ) -> "LoadedModel":
+        """`layout` takes the place of the model's own. A converted checkpoint has no processor."""
+        stored, precision = open_whole_model(path), getattr(torch, dtype)
+        shape = replace(stored.config, block_size=stored.config.context)
+        layout = layout or layout_of(shape, processor_for(stored, speech_format=speech_format, decoder=decoder))
 
         def weight_of(name: str) -> Tensor:
             weight = stored.tensor(name)
             return rounded(weight, precision) if weight.ndim == 2 else weight
 
-        self._sampler = sampler_of(
-            replace(self.config, block_size=self.n_positions), weight_of, device, precision, compile
-        )
+        model = cls(stored.config, weight_of, layout, device, precision, compile)
+        model.path = path
+        return model
 
     @torch.no_grad()
     def losses(self, batch: Batch) -> Tensor:
-        """Summed cross-entropy, (rows, streams), on the CPU."""
-        with self._sampler.autocast(), self._sampler.uncompiled():
-            return self._sampler.model(batch.to(self.device)).cpu()
+        """Summed cross-entropy, (rows, streams)."""
+        with self.sampler.autocast(), self.sampler.uncompiled():
+            return self.sampler.model(batch.to(self.sampler.device))
 
     @property
     def source(self) -> dict[str, str]:
         """What a folder of samples records, so that their ids can be prepared unchanged."""
-        return {"sampled_from": str(self.path.resolve()), "coding": self.processor.fingerprint}
-
-    def hash_weights(self) -> str:
-        return hash_weights(self.path)
+        return {"sampled_from": str(self.path.resolve()), "coding": self.layout.processor.fingerprint}
 
     def sample(
         self,
-        prompts: Sequence[Prompt],
         requests: Sequence[Request],
         jobs: Sequence[Job],
         sampling: Sampling,
         seed: int,
         batch_size: int | None = None,
+        folder: Path | None = None,
+        rewards: "Rewards | None" = None,
+        step: int | None = None,
     ) -> list[Sample]:
-        parts = [_parts(requests[i], [seed, i, k]) for i, k in jobs]
-        results = iter(self._sampler.generate(funcy.lcat(parts), sampling, self.ends, batch_size))
-        return [
-            joined([self.as_sample(prompts[job[0]], part, job, next(results), sampling.max_new_tokens) for part in own])
-            for job, own in zip(jobs, parts, strict=True)
-        ]
+        """Given a `folder`, clips are written there; given `rewards`, they judge. Each `step` has other draws."""
+        own_draws = [] if step is None else [step + 1]
+        parts = [sentences_of(requests[i], [seed, i, k, *own_draws]) for i, k in jobs]
+        drawn = iter(self.sampler.generate(funcy.lcat(parts), sampling, batch_size))
+        samples = []
+        for (i, k), own in zip(jobs, parts, strict=True):
+            sentences = [self.layout.sample(part, next(drawn), sampling.max_new_tokens) for part in own]
+            samples.append({"id": sample_id(i, k), **requests[i].fields, **_joined(sentences)})
+        return self.finished(samples, folder, rewards)
 
-    def draw(self, request: Request, sampling: Sampling, seed: int) -> Iterator[Iterator[np.ndarray]]:
-        """For each sentence of a lone prompt's first sample, its ids as they come."""
-        return (self._sampler.stream(part, sampling, self.ends) for part in _parts(request, [seed, 0, 0]))
+    def finished(self, samples: list[Sample], folder: Path | None, rewards: "Rewards | None") -> list[Sample]:
+        if folder and self.layout.holds_recordings and "file_name" not in samples[0]:
+            from ..audio.clips import write_clips  # which a job on text doesn't need
+
+            samples = list(write_clips(samples, self.layout.player, folder))
+        return rewards.score(samples, folder or Path(), self.layout.player) if rewards else samples
+
+    def hash_weights(self) -> str:
+        return hash_weights(self.path)
 
 
-def _parts(request: Request, seed: list[int]) -> list[Request]:
+def processor_for(stored: StoredModel, *, speech_format: str | None, decoder: str | None) -> Processor:
+    processor = as_flattened(stored.processor, speech_format) if speech_format else stored.processor
+    return processor.with_decoder(decoder, len(stored.config.audio_streams))
+
+
+def sentences_of(request: Request, seed: list[int]) -> list[Request]:
     later = [request._replace(prompt=ids, seed=[*seed, 0, n]) for n, ids in enumerate(request.later_prompts, 1)]
     return [request._replace(seed=seed), *later]
+
+
+def _joined(sentences: list[Sample]) -> Sample:
+    if len(sentences) == 1:
+        return sentences[0]
+    return funcy.omit(sentences[0], ["token_frames", "new_frames", "prompt_ids", "ids", "n_stray_ids"]) | {
+        "is_cut": any(one["is_cut"] for one in sentences),
+        "sentence_frames": [len(one["codes"]) for one in sentences],
+        "codes": funcy.lcat(one["codes"] for one in sentences),
+    }

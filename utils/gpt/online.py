@@ -1,193 +1,131 @@
-"""What train_grpo.py starts from: prompts, a model to tune, and rewards."""
+"""Open what train_grpo.py starts from: prompts, and a model to tune."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
-
-from configurator import Config
 
 import funcy
 import numpy as np
 import torch
 
-from utils.data.folder import is_data_folder, open_data
-from utils.data.lengths import Needs
-from utils.errors import UserError
-from utils.files import fingerprint
-from utils.gpt.architecture import settle_architecture
-from utils.gpt.ground_truth import with_recordings
-from utils.gpt.loaded_model import frozen_copy
-from utils.gpt.policy import Policy
-from utils.gpt.prompter import Prompter
-from utils.gpt.reward_gradient import require_gradient
-from utils.gpt.rollouts import PromptSet, RolloutMaker
-from utils.gpt.starting_model import adapter_to_train, open_preloaded, starting_model
-from utils.gpt.storage import StoredModel
-from utils.nn.lora import Adapter
-from utils.nn.sampling import Sampling
-from utils.nn.scoring import sum_dtype
-from utils.prepare.prompt_splits import require_whole_prompts, split_prompts
-from utils.rewards.judges import Rewards, hears_voices, sources_of
-from utils.train.interfaces import Task, TaskData
-from utils.train.ranks import Ranks
-from utils.train.resuming import checks_rows
-from utils.train.run import Run
+from ..data.folder import is_data_folder, open_data
+from ..data.lengths import Needs
+from ..errors import UserError
+from ..files import fingerprint
+from ..hub import load_from_transformers
+from ..layouts import layout_of
+from ..layouts.layout import Layout, fingerprint_of
+from ..nn.generation import Sampling
+from ..nn.lora import settle_adapter
+from ..nn.scoring import sum_dtype
+from ..prepare.prompts import require_whole_prompts, split_prompts, with_recordings
+from ..rewards.judges import hears_voices, parse_rewards, sources_of
+from ..settings import Config
+from ..train.folder import checks_rows
+from ..train.preloading import find_preloaded
+from ..train.ranks import Ranks
+from ..train.task import Task, TaskData
+from .architecture import ARCHITECTURE_NAMES, settle_architecture
+from .loaded_model import frozen_copy, processor_for
+from .rollouts import OnlineInputs, Policy, PromptSet
+from .starting_model import no_model_to_tune, open_start, starting_model
 
 _USUAL_TOKENS = 256
 _USUAL_SECONDS = 30
 # A resumed run compares what these lead to, or they don't change its updates.
-_NOT_COMPARED = frozenset(
-    (
-        *("prompts", "data_dir", "val_prompts", "val_fraction", "sample_batch_size", "decoder"),
-        *("preload_checkpoint", "local_cache_dir", "lora_r", "lora_alpha", "lora_targets"),
-    )
-)
-
-
-@dataclass(frozen=True, kw_only=True)
-class OnlineInputs:
-    task: Task
-    stored: StoredModel
-    adapter: Adapter | None
-    prompter: Prompter
-    sets: dict[str, PromptSet]
-    sampling: Sampling
-    new_policy: Callable[..., Policy]
+_NOT_COMPARED = ("prompts", "val_prompts", "val_fraction", "sample_batch_size", "lora_r", "lora_alpha", "lora_targets")
 
 
 def open_online_inputs(config: Config, ranks: Ranks, has_reference: bool) -> OnlineInputs:
-    preloaded, stored = open_preloaded(config, ranks, needed_by="Online tuning")
-    assert preloaded and stored
-    processor = stored.processor.flattened_as(config.speech_format)
-    stored = replace(stored, processor=processor.with_decoder(config.decoder, len(stored.config.audio_streams)))
-    architecture = replace(settle_architecture(config, config.given, None, Needs(), stored.config, True), dropout=0.0)
-    if config.max_new_tokens == "auto":
-        config["max_new_tokens"] = _usual_limit(stored, Path(config.prompts or config.data_dir))
-    sampling = Sampling.of(config, {})  # the objective is of the model's own distribution
-    sampling.check(architecture)
+    """This is as far as the settings go: each part below gets those that it names."""
+    start = config.call(open_start, config.call(find_preloaded, ranks), ranks)
+    if not (stored := start.stored):
+        raise no_model_to_tune()
+    settled = settle_architecture(config.only(ARCHITECTURE_NAMES), None, Needs(), stored.config, strict=True)
+    architecture = replace(settled, dropout=0.0)
+    layout = layout_of(replace(architecture, use_text_loss=False), config.call(processor_for, stored))
+    layout.refuse(config)
     if not architecture.audio_streams:
-        config.refuse(["cut_prompts", "semantic_codebook_weight", "last_codebook_weight"], "this is a text model")
-    prompter = Prompter(stored.path, architecture, stored.processor, ranks.device)
+        config.refuse(["semantic_codebook_weight", "last_codebook_weight"], "this is a text model")
     if config.objective == "diffro":
-        require_gradient(config, prompter)
-    sets = _prompt_sets(config, ranks, prompter)
-    adapter = adapter_to_train(config, stored)
-    new_policy = partial(
-        Policy,
-        temperatures=sampling.temperatures(architecture),
-        n_slots=config.sample_batch_size or config.batch_size,
-        has_reference=has_reference,
-    )
-    model = starting_model(config, ranks, architecture, stored, adapter, stored.processor, True, new_policy)[0]
-    train = sets["train"]
-    task = Task(
-        model=model,
-        data=TaskData(
-            train=train,
-            val={"val": sets["val"]},
-            seed=config.seed,
-            examples_per_batch=config.batch_size // config.num_samples,
-        ),
-        preloaded=preloaded.noting(stage=architecture.stage),
-        identity={
-            "trainer": "train_grpo.py",
-            "prompt_inputs": prompter.fingerprint(train.requests),
-            "val_inputs": prompter.fingerprint(sets["val"].requests),  # best/ and the warnings compare validations
-            "prompt_fields": fingerprint([str(prompt.fields) for prompt in train.prompts]),
-            "reward_sources": fingerprint(sources_of(config.reward)),
-            "weights": preloaded.record["weights"],
-            "adapter": adapter and [adapter.r, adapter.alpha, *adapter.targets],
-            **asdict(architecture),
-        },
-        covered_settings=_NOT_COMPARED,
-        is_likelihood=False,
-        is_online=True,
-    )
-    return OnlineInputs(
-        task=task,
-        stored=stored,
-        adapter=adapter,
-        prompter=prompter,
-        sets=sets,
-        sampling=sampling,
-        new_policy=new_policy,
-    )
+        _require_gradient(config.reward, layout)
 
-
-def rollout_maker(config: Config, inputs: OnlineInputs, run: Run) -> RolloutMaker:
-    """This loads the judges."""
-    device, dtype = run.ranks.device, getattr(torch, run.plan.dtype)
-    settings = (config.asr_choices, config.whisper_seconds, config.language, config.max_silence_seconds, dtype)
-    weights = inputs.sets["train"].layout.stream_weights(config.semantic_codebook_weight, config.last_codebook_weight)
-    is_drawn = np.array([*inputs.sampling.temperatures(inputs.prompter.config).values()]) > 0
-    compares_samples = config.objective != "diffro"
-    if compares_samples and not is_drawn.all():  # in a greedy stream, they can't differ by chance
-        weights = list(weights * is_drawn / (weights * is_drawn).sum())
-    return RolloutMaker(
-        model=run.model,
-        unless_stopped=run.unless_stopped,
-        adapter=inputs.adapter,
-        prompter=inputs.prompter,
-        sets=inputs.sets,
-        stream_weights=torch.tensor(weights, dtype=sum_dtype(device), device=device),
-        sampling=inputs.sampling,
-        n_slots=config.sample_batch_size or config.batch_size,
-        dtype=dtype,
-        compile=run.model.is_compiled,
-        seed=config.seed,
-        rewards=Rewards(config.reward, device, *settings),
-        eval_rewards=Rewards(config.eval_reward, device, *settings) if config.eval_reward else None,
-        cut_penalty=config.cut_penalty,
-        repeat_penalty=config.repeat_penalty,
-        compares_samples=compares_samples,
-    )
-
-
-def reference_policy(inputs: OnlineInputs, run: Run) -> Callable[..., Any]:
-    """The starting model, whole on each rank: fresh samples leave nothing to cache."""
-    device, dtype = run.ranks.device, getattr(torch, run.plan.dtype)
-    with torch.device("meta"):
-        policy = inputs.new_policy(inputs.prompter.config)
-    frozen_copy(policy, inputs.stored.merged().tensor, device, dtype)
-    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)(policy)
-
-
-def _usual_limit(stored: StoredModel, source: Path) -> int | None:
-    """An audio model's t_audio follows its data already. A text model's context may be far longer than any reply."""
-    speech, codec = stored.processor.flattened, stored.processor.codec
-    if stored.config.audio_streams:
-        return None
-    limit = round(_USUAL_SECONDS * codec.frame_rate) * len(speech.streams) if speech and codec else _USUAL_TOKENS
-    splits = open_data(source, "").splits.values() if is_data_folder(source) else ()
-    return max([limit, *(int(np.diff(split.spans).max(initial=0)) for split in splits)])
-
-
-def _prompt_sets(config: Config, ranks: Ranks, prompter: Prompter) -> dict[str, PromptSet]:
     source = config.prompts or config.data_dir
     if not Path(source).exists():
         raise UserError(f"There are no prompts at {source}. Give a file of them, or a data folder, as --prompts.")
-    for path in map(Path, filter(None, [source, config.val_prompts])):
-        if is_data_folder(path):
-            require_whole_prompts(path, prompter.processor, prompter.path, ranks.say)
-    is_given, is_checked = "val_fraction" in config.given, checks_rows(config)
+    for folder in filter(is_data_folder, map(Path, filter(None, [source, config.val_prompts]))):
+        require_whole_prompts(folder, layout.processor, stored.path, ranks.say)
+    if config.max_new_tokens == "auto":
+        config["max_new_tokens"] = _usual_limit(layout, Path(source))
+    is_given, is_checked = "val_fraction" in config.given, config.call(checks_rows)
     splits = split_prompts(
         source, config.val_prompts, config.val_fraction, is_given, config.chat, is_checked, ranks.say
     )
-    reads_prompts = not prompter.config.audio_streams or prompter.config.t_text > 1
     empty = (one for one in funcy.cat(splits.values()) if not (str(one.text).strip() or one.context))
-    if is_checked and reads_prompts and (first := next(empty, None)):
+    if is_checked and (not architecture.audio_streams or architecture.t_text > 1) and (first := next(empty, None)):
         raise UserError(f"{first.origin}: the prompt is empty. Fill it in, or remove the row.")
     if not splits["val"]:
         config.refuse(["eval_reward"], "no prompts are held out")
     if config.debug_val_only:
         splits["train"] = splits["val"] or splits["train"]
-    layout = replace(prompter.config, use_text_loss=False)
     sets = {}
     for split, prompts in splits.items():
         if hears_voices([*config.reward, *(config.eval_reward or [])]):
             prompts = with_recordings(prompts, Path(config.val_prompts or source if split == "val" else source))
-        requests = prompter.requests(prompts, ranks.say, config.cut_prompts)
+        requests = layout.requests(prompts, ranks.say, config.cut_prompts)
         sets[split] = PromptSet(split, prompts, requests, layout, config.num_samples, config.max_new_tokens)
-    return sets
+    identity = {
+        "prompt_inputs": fingerprint_of(sets["train"].requests),
+        "val_inputs": fingerprint_of(sets["val"].requests),  # best/ and the warnings compare validations
+        "prompt_fields": fingerprint([str(prompt.fields) for prompt in sets["train"].prompts]),
+        "reward_sources": fingerprint(sources_of(config.reward)),
+    }
+    per_batch = config.batch_size // config.num_samples
+    data = TaskData(
+        train=sets["train"], val={"val": sets["val"]}, seed=config.seed, examples_per_batch=per_batch, identity=identity
+    )
+
+    sampling = Sampling.of(config, {})  # the objective is of the model's own distribution
+    n_slots = config.sample_batch_size or config.batch_size
+    new_policy = partial(Policy, layout=layout, sampling=sampling, n_slots=n_slots, has_reference=has_reference)
+    adapter = config.call(settle_adapter, stored.adapter)
+    model, _ = config.call(starting_model, architecture, layout.processor, start, adapter, ranks.say, True, new_policy)
+    weights = np.array(layout.shape.stream_weights(config.semantic_codebook_weight, config.last_codebook_weight))
+    is_drawn = np.array([*model.module.temperatures.values()]) > 0
+    if config.objective != "diffro" and not is_drawn.all():  # in a greedy stream, samples can't differ by chance
+        weights = weights * is_drawn / (weights * is_drawn).sum()
+    task = Task(model, data, start.preloaded, _NOT_COMPARED, is_likelihood=False, is_online=True)
+    on_device = torch.tensor(weights, dtype=sum_dtype(ranks.device), device=ranks.device)
+    return OnlineInputs(task, stored, adapter, layout, sets, sampling, n_slots, on_device, new_policy)
+
+
+def reference_policy(inputs: OnlineInputs, device: torch.device, dtype: torch.dtype) -> Callable[..., Any]:
+    """The starting model, whole on each rank: fresh samples leave nothing to cache."""
+    with torch.device("meta"):
+        policy = inputs.new_policy(inputs.task.model.module.config)
+    frozen_copy(policy, inputs.stored.merged().tensor, device, dtype)
+    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)(policy)
+
+
+def _usual_limit(layout: Layout, source: Path) -> int | None:
+    """An audio model's t_audio follows its data already. A text model's context may be far longer than any reply."""
+    if layout.shape.audio_streams:
+        return None
+    splits = open_data(source, "").splits.values() if is_data_folder(source) else ()
+    longest_replies = (int(np.diff(split.spans).max(initial=0)) for split in splits)
+    return max([layout.n_draws(_USUAL_SECONDS, _USUAL_TOKENS), *longest_replies])
+
+
+def _require_gradient(reward: list[str], layout: Layout) -> None:
+    (name, spec), *others = parse_rewards(reward).items()
+    is_asr = name.partition(":")[0] == "asr" and spec.weight == 1 and not others
+    if not is_asr or load_from_transformers("AutoConfig", spec.model, "reward").model_type != "whisper":
+        raise UserError(
+            "objective=diffro follows the gradient of one Whisper. Set --reward=asr:openai/whisper-tiny, "
+            "with no weight, and give other judges as eval_reward."
+        )
+    if not layout.player or layout.shape.depth_decoder or not layout.shape.audio_streams:
+        raise UserError("objective=diffro needs an audio model with no depth decoder. Use objective=grpo.")
+    layout.player.code_vectors()

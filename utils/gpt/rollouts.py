@@ -1,30 +1,69 @@
-"""Groups of samples from the live model, scored, as batches to train on."""
+"""Groups of samples from the live model, scored, as batches to train on; and the policy that scores their ids."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple
 
 import funcy
 import numpy as np
 import torch
 from torch import Tensor
 
-from utils.data.batch import Batch, pack, to_device
-from utils.data.row_layout import Row, RowLayout
-from utils.gpt.loaded_model import sampler_of
-from utils.gpt.policy import drawn_row, pack_groups
-from utils.gpt.prompter import Prompter, with_audio
-from utils.nn.drafts import Request
-from utils.nn.generation import Sampler
-from utils.nn.lora import Adapter, stored_name
-from utils.nn.sampling import Sampling
-from utils.prepare.prompts import Prompt
-from utils.prepare.splitting import pair_by_score
-from utils.rewards.judges import Rewards
-from utils.rewards.samples import Sample
-from utils.rewards.variety import copies, first_stream, variety
-from utils.train.interfaces import Mean
-from utils.train.parallel import ParallelModel, whole
+from ..data.batch import Batch, pack, to_device
+from ..data.samples import Sample, copies, first_stream, variety
+from ..layouts.layout import Layout, Prompt, Request
+from ..nn.attention import SegmentAttention
+from ..nn.generation import Sampling
+from ..nn.lora import Adapter, stored_name
+from ..nn.scoring import Head
+from ..preference.pairing import pair_by_score
+from ..rewards.judges import Rewards
+from ..rewards.words import words_of
+from ..train.parallel import whole
+from ..train.run import Run
+from ..train.task import Mean, Task
+from . import GPT, GPTConfig
+from .loaded_model import LoadedModel
+from .storage import StoredModel
+
+_WORTH_SHARING = 16  # positions of a prompt; a shorter one costs less than the attention calls of its branches
+
+
+class Policy(GPT):
+    """The GPT as online tuning sees it: the log-probability of each id that the sampler has drawn."""
+
+    def __init__(
+        self, config: GPTConfig, layout: Layout, sampling: Sampling, n_slots: int, has_reference: bool
+    ) -> None:
+        """The last two are for the memory estimate."""
+        super().__init__(config)
+        self.temperatures = layout.temperatures(sampling.temperature, sampling.coarse_temperature)
+        self._n_ids = layout.n_drawn_ids
+        self._n_slots = n_slots
+        self._has_reference = has_reference
+
+    def forward(self, batch: Batch, of_all_ids: bool = False) -> Any:  # type: ignore[override]
+        """(targets,), stream after stream, each at its stream's temperature; or for each stream, (targets, ids)."""
+        heads = {}
+        for stream, temperature in self.temperatures.items():
+            weight = self.head(stream).weight
+            heads[stream] = Head(weight if temperature in (0, 1) else weight / temperature, self._n_ids[stream])
+        if not of_all_ids:
+            return -self.target_losses(batch, heads)
+        hidden = self.hidden(batch.tokens, batch.position_ids, SegmentAttention(batch.segments))
+        return [
+            head.logits(hidden[batch.targets[stream][0]])[:, : head.n_ids].log_softmax(dim=1)
+            for stream, head in heads.items()
+        ]
+
+    def activation_bytes(self, batch: Batch, bytes_per_value: int, grad_checkpointing: bool) -> int:
+        """The sampler's copy of the weights and its cache are gone by the backward pass. A reference stays."""
+        config = self.config
+        copy = bytes_per_value * sum(weight.numel() for weight in self.parameters())
+        n_keys = self._n_slots * config.n_layer * config.n_kv_head * (int(batch.position_ids.max()) + 1)
+        sampling = copy + 2 * n_keys * config.d_head * bytes_per_value
+        training = super().activation_bytes(batch, bytes_per_value, grad_checkpointing)
+        return max(sampling, training) + copy * self._has_reference
 
 
 @dataclass(frozen=True)
@@ -41,7 +80,7 @@ class PromptSet:
     split: str
     prompts: list[Prompt]
     requests: list[Request]
-    layout: RowLayout
+    layout: Layout
     group_size: int
     max_new_tokens: int | None
 
@@ -49,22 +88,35 @@ class PromptSet:
         return len(self.prompts)
 
     def batch(self, indices: Iterable[int], epoch: int = 0) -> PromptBatch:
-        return PromptBatch(**vars(pack([], self.layout, split=self.split)), prompt_numbers=list(map(int, indices)))
+        return PromptBatch(
+            **vars(pack([], self.layout.shape, split=self.split)), prompt_numbers=list(map(int, indices))
+        )
 
     def sizes(self, indices: np.ndarray, epoch: int) -> np.ndarray:
         return np.array([len(self.requests[i].prompt) for i in indices], np.int64)
 
     def largest_batch(self, n: int, n_positions: int = 0) -> Batch:
         """The longest prompts, with samples that all reach the limit."""
-        longest = sorted(self.requests, key=lambda request: -len(request.prompt))[:n]
-        layout, rng, rows = self.layout, np.random.default_rng(0), []
-        for request in longest:
-            room = layout.block_size + 1 - len(request.prompt)
-            if layout.audio_streams:
-                room = layout.max_frames - (len(request.given.context) if request.given else 0)
-            shape = (self.group_size, min(room, self.max_new_tokens or room), len(layout.scored_streams))
-            rows += [drawn_row(layout, 0, request, ids, True) for ids in rng.integers(2, size=shape)]
-        return pack_groups(rows, longest, layout, self.split)
+        longest = sorted(range(len(self)), key=lambda i: -len(self.requests[i].prompt))[:n]
+        layout, rng, groups = self.layout, np.random.default_rng(0), []
+        for request in map(self.requests.__getitem__, longest):
+            room = layout.room_after(request)
+            drawn = rng.integers(
+                2, size=(self.group_size, min(room, self.max_new_tokens or room), len(layout.n_drawn_ids))
+            )
+            groups.append([layout.sample(request, ids, None) | {"is_cut": True} for ids in drawn])
+        return self.packed(longest, groups)
+
+    def packed(self, numbers: list[int], groups: list[list[Sample]]) -> Batch:
+        """Of these prompts' samples. A group's rows share its prompt and context."""
+        rows = [
+            self.layout.drawn_row(i, self.requests[i], one)
+            for i, own in zip(numbers, groups, strict=True)
+            for one in own
+        ]
+        n_shared = sum(len(self.requests[i].prompt) + self.requests[i].n_context for i in numbers)
+        is_worth_it = rows and n_shared >= _WORTH_SHARING * len(numbers)
+        return pack(rows, self.layout.shape, self.group_size if is_worth_it else 1, self.split)
 
 
 @dataclass(frozen=True)
@@ -78,12 +130,8 @@ class Rollouts(Batch):
 
     def pairs(self, most: int | None) -> Tensor:
         """(pairs, 2) of rows, rejected and chosen: in each group the worst with the best, and so on. Ties make none."""
-        size = self.rewards.shape[1]
-        pairs = [
-            (g * size + worse, g * size + better)
-            for g, rewards in enumerate(self.rewards.tolist())
-            for better, worse in pair_by_score(rewards)[:most]
-        ]
+        groups = funcy.chunks(self.rewards.shape[1], range(self.rewards.size))
+        pairs = [pair[::-1] for group in groups for pair in pair_by_score(self.rewards.ravel(), group)[:most]]
         return to_device(np.array(pairs, np.int64).reshape(-1, 2), self.counts.device)
 
     def by_row(self, logp: Tensor, reduction: str) -> Tensor:
@@ -93,106 +141,97 @@ class Rollouts(Batch):
         return values.new_zeros(self.n_rows).index_add(0, self.target_rows, values)
 
 
-@dataclass(frozen=True, kw_only=True)
-class RolloutMaker:
-    model: ParallelModel
-    unless_stopped: Callable[[Callable[[], None]], None]  # the run's
+class OnlineInputs(NamedTuple):
+    task: Task
+    stored: StoredModel
     adapter: Adapter | None
-    prompter: Prompter
+    layout: Layout
     sets: dict[str, PromptSet]
-    stream_weights: Tensor
     sampling: Sampling
-    n_slots: int
-    dtype: torch.dtype
-    compile: bool
-    seed: int
+    n_slots: int  # samples at once
+    stream_weights: Tensor
+    new_policy: Callable[[GPTConfig], GPT]
+
+
+@dataclass(frozen=True)
+class RolloutMaker:
+    run: Run
+    inputs: OnlineInputs
     rewards: Rewards
     eval_rewards: Rewards | None
+    compares_samples: bool  # if not, only those of validation are played and scored
+    _: KW_ONLY
+    seed: int
     cut_penalty: float
     repeat_penalty: float
-    compares_samples: bool  # if not, only those of validation are played and scored
 
     def make(self, batches: Sequence[PromptBatch], step: int | None = None) -> list[Rollouts]:
         """Every rank must call this together. With no `step`, the draws are those of sample.py."""
-        prompts = self.sets[batches[0].split]
-        size = prompts.group_size
-        jobs = [(i, k) for batch in batches for i in batch.prompt_numbers for k in range(size)]
-        own_draws = [] if step is None else [step + 1]
-        requests = [prompts.requests[i]._replace(seed=[self.seed, i, k, *own_draws]) for i, k in jobs]
+        inputs, prompts, model = self.inputs, self.inputs.sets[batches[0].split], self._live_model()
+        jobs = [(i, k) for batch in batches for i in batch.prompt_numbers for k in range(prompts.group_size)]
+        rewards = self.rewards if self.compares_samples or step is None else None
         eval_rewards = self.eval_rewards if step is None else None
-        is_scored = self.compares_samples or step is None
-        sampler = self._sampler()
         samples: list[Sample] = []
-        rows: list[Row] = []
 
         def draw_and_score() -> None:
-            drawn = sampler.generate(requests, self.sampling, self.prompter.ends, self.n_slots)
-            for job, request, ids in zip(jobs, requests, drawn, strict=True):
-                sample = self.prompter.as_sample(prompts.prompts[job[0]], request, job, ids, prompts.max_new_tokens)
-                samples.append(sample)
-                rows.append(drawn_row(prompts.layout, job[0], request, ids, sample["is_cut"]))
-            if is_scored:
-                self._score(samples, eval_rewards)
+            drawn = model.sample(
+                prompts.requests, jobs, inputs.sampling, self.seed, inputs.n_slots, None, rewards, step
+            )
+            samples.extend(drawn)
+            for sample, scored in zip(
+                samples, model.finished(drawn, None, eval_rewards) if eval_rewards else (), strict=False
+            ):
+                sample["eval_reward"] = scored["reward"]
 
-        self.unless_stopped(draw_and_score)
-        rollouts, start = [], 0
-        for batch in batches:
-            own = slice(start, start + size * len(batch.prompt_numbers))
-            groups = funcy.lchunks(size, samples[own])
-            scores = _scores(samples[own], list(self.rewards.weights), bool(eval_rewards)) if is_scored else {}
-            packed = pack_groups(rows[own], requests[own][::size], prompts.layout, batch.split)
-            rollouts.append(self._rollouts(packed, groups, size, scores | _metrics(groups)))
-            start = own.stop
-        return rollouts
+        self.run.unless_stopped(draw_and_score)
+        names = [*(["reward"] if rewards else []), *(["eval_reward"] if eval_rewards else [])]
+        groups = funcy.chunks(prompts.group_size, iter(samples))
+        return [
+            self._rollouts(prompts, one.prompt_numbers, funcy.take(len(one.prompt_numbers), groups), names)
+            for one in batches
+        ]
 
-    def _sampler(self) -> Sampler:
-        """With a whole copy of the weights as they are now, so that ranks needn't keep in step while they sample."""
-        live = {stored_name(name): weight.detach() for name, weight in self.model.parameters.items()}
+    def _live_model(self) -> LoadedModel:
+        """A whole copy of the weights as they are now, so that ranks needn't keep in step while they sample."""
+        model, adapter = self.run.model, self.inputs.adapter
+        live = {stored_name(name): weight.detach() for name, weight in model.parameters.items()}
 
         def weight_of(name: str) -> Tensor:
             halves = [name.replace(".weight", f".lora_{half}.weight") for half in "AB"]
-            if self.adapter and name.endswith(".weight") and halves[0] in live:
-                return self.adapter.merge(*(whole(live[part]) for part in (name, *halves)))
+            if adapter and name.endswith(".weight") and halves[0] in live:
+                return adapter.merge(*(whole(live[part]) for part in (name, *halves)))
             return whole(live[name])
 
-        return sampler_of(self.prompter.config, weight_of, self.model.ranks.device, self.dtype, self.compile)
+        dtype = getattr(torch, self.run.plan.dtype)
+        return LoadedModel(
+            model.module.config, weight_of, self.inputs.layout, model.ranks.device, dtype, model.is_compiled
+        )
 
-    def _score(self, samples: list[Sample], eval_rewards: Rewards | None) -> None:
-        for batch in funcy.chunks(self.n_slots, samples):
-            played = with_audio(batch, self.prompter.codec)
-            for sample, scored in zip(batch, self.rewards.score(played), strict=True):
-                sample |= funcy.project(scored, ["reward", "rewards"])
-            for sample, scored in zip(batch, eval_rewards.score(played) if eval_rewards else (), strict=False):
-                sample["eval_reward"] = scored["reward"]
-
-    def _rollouts(self, batch: Batch, groups: list[list[Sample]], size: int, metrics: dict[str, Mean]) -> Rollouts:
-        rewards = np.zeros((len(groups), size))
-        for g, group in enumerate(groups if self.compares_samples else ()):
-            rewards[g] = [sample["reward"] - self.cut_penalty * sample["is_cut"] for sample in group]
-            rewards[g] -= self.repeat_penalty * (copies(group) > 1)
+    def _rollouts(
+        self, prompts: PromptSet, numbers: list[int], groups: list[list[Sample]], scores: list[str]
+    ) -> Rollouts:
+        samples, parts = funcy.lcat(groups), list(self.rewards.weights)
+        metrics = {name: _mean([sample[name] for sample in samples]) for name in scores} | _metrics(groups)
+        if scores and parts[1:]:
+            metrics |= {f"reward/{name}": _mean([sample["rewards"][name] for sample in samples]) for name in parts}
+        rewards = np.zeros((len(groups), prompts.group_size))
         if self.compares_samples:
+            for g, group in enumerate(groups):
+                rewards[g] = [sample["reward"] - self.cut_penalty * sample["is_cut"] for sample in group]
+                rewards[g] -= self.repeat_penalty * (copies(group) > 1)
             metrics["no_signal_share"] = _mean(np.ptp(rewards, axis=1) == 0)
-        batch = batch.to(self.model.ranks.device)
+        batch = prompts.packed(numbers, groups).to(self.run.ranks.device)
         rows = [listed[2] for listed in batch.targets.values()]
         streams = torch.cat([torch.full_like(own, s) for s, own in enumerate(rows)])
         return Rollouts(
             **vars(batch),
             rewards=rewards,
-            samples=funcy.lcat(groups),
+            samples=samples,
             target_rows=torch.cat(rows),
             target_streams=streams,
-            target_weights=self.stream_weights[streams],
+            target_weights=self.inputs.stream_weights[streams],
             metrics=metrics,
         )
-
-
-def _scores(samples: list[Sample], names: list[str], has_eval_reward: bool) -> dict[str, Mean]:
-    metrics = {"reward": _mean([sample["reward"] for sample in samples])}
-    if len(names) > 1:
-        metrics |= {f"reward/{name}": _mean([sample["rewards"][name] for sample in samples]) for name in names}
-    if has_eval_reward:
-        metrics["eval_reward"] = _mean([sample["eval_reward"] for sample in samples])
-    return metrics
 
 
 def _metrics(groups: list[list[Sample]]) -> dict[str, Mean]:
@@ -207,3 +246,22 @@ def _metrics(groups: list[list[Sample]]) -> dict[str, Mean]:
 
 def _mean(values: Any) -> Mean:
     return Mean(float(np.sum(values)), len(values))
+
+
+def heard_likelihoods(maker: RolloutMaker, logps: Sequence[Tensor], rows: Rollouts) -> Tensor:
+    """(rows,): the asr reward with a gradient, for each word. No wave is made in between.
+
+    Whisper hears the drawn codes, and the gradient goes to the mean of the likely ones.
+    """
+    codec, (recogniser,) = maker.inputs.layout.player, maker.rewards.loaded.values()
+    assert codec
+    tables, parts = codec.code_vectors().to(logps[0].device), []  # (streams, codes, features)
+    streams = list(zip(logps, rows.targets.values(), strict=True))[codec.n_silent_streams :]
+    for table, (logp, (_, ids, owners)) in zip(tables, streams, strict=True):
+        is_code = ids < len(table)  # and not the end
+        mean, owners = logp[is_code, : len(table)].softmax(dim=1) @ table, owners[is_code]
+        parts.append(table[ids[is_code]] + (mean - mean.detach()))
+    clips = torch.stack(parts).sum(dim=0).split(owners.bincount(minlength=rows.n_rows).tolist()) if rows.n_rows else []
+    texts = [words_of(sample) for sample in rows.samples]
+    logp = recogniser.spectra_likelihoods([codec.spectra(clip) for clip in clips], texts)
+    return logp / logp.new_tensor([max(1, len(text.split())) for text in texts])

@@ -1,9 +1,22 @@
-"""The audio model's inputs and the hardware of sample.py and evaluate.py. Both take them with `import *`."""
+"""The settings that sample.py and evaluate.py share, and take with `import *`. `nanopref.load` has them too."""
 
 from typing import Literal
 
-from configurator import Count, NonNegative, Positive, Verbatim
+from ..settings import Count, NonNegative, Portion, Positive, Verbatim, Whole
 
+# sampling
+prompt: Verbatim | None = None  # one prompt
+prompts: str | None = None  # or a file of them: one a line, or rows with a prompt field; or a data folder
+chat: bool | None = None  # put each plain prompt into the chat template; None: if the model has one
+num_samples: Count = 1  # for each prompt
+max_new_tokens: Count | None = None  # or frames; None: until the model ends, or its block is full
+temperature: NonNegative | None = None  # 0 is greedy; None: the model's published one, or 1
+coarse_temperature: NonNegative | None = None  # of the coarse streams; None: temperature, or 0 without hears_itself
+top_k: Whole | None = None  # draw from only so many of the likeliest ids; 0: all; None: as published, or all
+top_p: Portion | None = None  # and of those, from the fewest that hold this much probability; None: as published, or 1
+repetition_penalty: Positive | None = None  # above 1, ids that came before are less likely; None: as published, or 1
+guidance_scale: NonNegative = 1.0  # above 1, steer away from the empty prompt; train with text_dropout for this
+seed: Whole = 1337  # of the draws
 # an audio model's prompts and sound
 cut_prompts: bool = False  # cut one that is longer than the model's t_text, in place of refusing it
 by_sentence: bool | None = None  # read each sentence alone, and join them; None: see docs/sampling.md

@@ -7,7 +7,7 @@ import math
 import pickle
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -18,18 +18,30 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from model import GPTConfig
-from utils.data.processor import Processor
-from utils.data.tokenizer_files import load_tokenizer
-from utils.errors import UserError
-from utils.files import check_format, checked, read_json, write_json
-from utils.gpt import csm, llama
-from utils.gpt.legacy_settings import architecture_of
-from utils.nn.families import require_family
-from utils.nn.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, FOR_CSM, Adapter, is_adapter_weight, stored_name
-from utils.nn.model_files import WEIGHTS, StoredTensor, base_of, find_model, list_tensors, save_tensors, weight_files
+from ..data.folder import is_data_folder, processor_of_data
+from ..data.processor import Processor
+from ..errors import UserError
+from ..files import check_format, checked, read_json, write_json
+from ..layouts import layout_of
+from ..model_files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    WEIGHTS,
+    StoredTensor,
+    base_of,
+    find_model,
+    list_tensors,
+    require_family,
+    save_tensors,
+    weight_files,
+)
+from ..nn.lora import Adapter, is_adapter_weight, stored_name
+from ..text.tokenizer_files import load_tokenizer
+from . import GPT, GPTConfig, csm, llama
+from .legacy_settings import architecture_of
 
 FORMAT = 1
+_FORMS = {"llama": llama, "csm": csm}
 _PEFT_PREFIX = "base_model.model."  # before a parameter's name in transformers
 _WRAPPERS = re.compile(r"^(_orig_mod\.|module\.)+")  # that torch.compile and DDP put before a name
 _TOKENIZERS = ("tokenizer_60k.json", "tokenizer.json")  # beside a .pt file that holds none
@@ -83,13 +95,18 @@ def open_model(path: Path) -> StoredModel:
         raise UserError(f"The model at {path} is damaged ({error!r}). Restore it from a copy.") from None
 
 
-def is_csm(path: Path) -> bool:
+def transformers_form(config: GPTConfig, processor: Processor) -> Any:
+    """The module that converts this model's config and weights for transformers."""
+    return _FORMS[layout_of(config, processor).model_type or "llama"]
+
+
+def _is_csm(path: Path) -> bool:
     return (path / "config.json").is_file() and read_json(path / "config.json").get("model_type") == "csm"
 
 
-def processor_of_model(path: Path) -> Processor:
+def _processor_of_model(path: Path) -> Processor:
     """Without its weights, which needn't have been downloaded."""
-    if path.is_file() or is_csm(path):
+    if path.is_file() or _is_csm(path):
         return open_model(path).processor
     if weight_files(path) or not (path / ADAPTER_CONFIG).exists():
         return Processor.load(path)
@@ -100,7 +117,7 @@ def processor_of_model(path: Path) -> Processor:
         if not (path / "tokenizer.json").exists():
             raise
         base = path
-    return _adapters_processor(path, Processor() if base.samefile(path) else processor_of_model(base))
+    return _adapters_processor(path, Processor() if base.samefile(path) else _processor_of_model(base))
 
 
 def write_model(
@@ -117,9 +134,11 @@ def write_model(
     named = funcy.walk_keys(stored_name, dict(weights))
     save_tensors({name: weight for name, weight in named.items() if not is_adapter_weight(name)}, folder / WEIGHTS)
     if adapter:
-        write_json(folder / ADAPTER_CONFIG, adapter.settings(base_model) | (FOR_CSM if config.turn_ids else {}))
-        their_name = csm.their_name if config.turn_ids else llama.their_name
-        lora = {_PEFT_PREFIX + their_name(name): weight for name, weight in named.items() if is_adapter_weight(name)}
+        form = transformers_form(config, processor)
+        write_json(folder / ADAPTER_CONFIG, adapter.settings(base_model) | form.ADAPTER_SETTINGS)
+        lora = {
+            _PEFT_PREFIX + form.their_name(name): weight for name, weight in named.items() if is_adapter_weight(name)
+        }
         save_tensors(lora, folder / ADAPTER_WEIGHTS)
 
 
@@ -130,17 +149,15 @@ def _open_folder(folder: Path) -> StoredModel:
         model = open_model(base_of(folder))
         model = replace(model, path=folder, processor=_adapters_processor(folder, model.processor))
     elif "model_type" in (settings := read_json(folder / "config.json")):
-        model = _from_transformers(folder, settings, entries)
+        model = StoredModel(folder, *_FORMS.get(settings["model_type"], llama).import_model(folder, settings, entries))
     else:
         check_format(folder / "config.json", settings.pop("format", None), FORMAT)
         model = StoredModel(
             folder, checked(GPTConfig, settings, folder / "config.json"), Processor.load(folder), entries
         )
-        if model.processor.codec is None and (folder / "codec.safetensors").exists():
-            raise UserError(f"{folder / 'codec.json'} is missing. Copy it from the model's data folder.")
     if not (folder / ADAPTER_CONFIG).exists() and not (folder / ADAPTER_WEIGHTS).exists():
         return model
-    family = csm if model.config.turn_ids else llama
+    family = transformers_form(model.config, model.processor)
     listed = list_tensors(folder / ADAPTER_WEIGHTS)
     adapter = {family.our_name(name.removeprefix(_PEFT_PREFIX)): entry for name, entry in listed.items()}
     of_codec = [name for name in adapter if name.startswith("codec_model.")]
@@ -164,22 +181,6 @@ def _adapters_processor(folder: Path, base: Processor) -> Processor:
         return base
     has_its_own = any(folder.glob("tokenizer*.json")) or any(folder.glob("chat_template.jinja"))
     return replace(base, tokenizer=load_tokenizer(folder, base.tokenizer)) if has_its_own else base
-
-
-def _from_transformers(folder: Path, settings: dict[str, Any], theirs: dict[str, StoredTensor]) -> StoredModel:
-    if settings["model_type"] == "csm":
-        return StoredModel(folder, *csm.import_model(folder, settings, theirs))
-    config = llama.import_config(settings, str(folder / "config.json"))
-    entries = {
-        llama.our_name(name): entry for name, entry in theirs.items() if not name.endswith("rotary_emb.inv_freq")
-    }
-    if config.tie_word_embeddings and "heads.text.weight" in entries:
-        head = entries["heads.text.weight"]
-        if torch.equal(head.read(), entries.setdefault("embeddings.text.weight", head).read()):
-            del entries["heads.text.weight"]
-        else:  # transformers keeps both
-            config = replace(config, tie_word_embeddings=False)
-    return StoredModel(folder, config, Processor.load(folder), entries)
 
 
 def _open_pt(path: Path) -> StoredModel:
@@ -214,3 +215,54 @@ def _open_pt(path: Path) -> StoredModel:
         weights[name] = weights[name][: config.table_size("text")]  # theirs may have rows for a pad token
     entries = {name: StoredTensor(tuple(tensor.shape), tensor.detach) for name, tensor in weights.items()}
     return StoredModel(path, config, processor, entries)
+
+
+def new_parameters(model: GPT, stored: StoredModel | None, strict: bool, say: Callable[[str], None]) -> set[str]:
+    """Those that the preloaded model can't fill. A new adapter's aren't among them, since it changes no output."""
+    shapes = {stored_name(name): tuple(parameter.shape) for name, parameter in model.named_parameters()}
+    if not stored or not stored.adapter:
+        shapes = {name: shape for name, shape in shapes.items() if not is_adapter_weight(name)}
+    if not stored:
+        return set(shapes)
+    new = {name for name, shape in shapes.items() if stored.shape(name) != shape}
+    unused = {name for name in stored.entries if shapes.get(name) != stored.shape(name)}
+    # The streams may differ by design: a text model starts an audio model, or use_text_loss has changed.
+    inputs = {*model.config.input_streams} ^ {*stored.config.input_streams}
+    outputs = {*model.config.scored_streams} ^ {*stored.config.scored_streams}
+    expected = {f"embeddings.{stream}.weight" for stream in inputs} | {f"heads.{stream}.weight" for stream in outputs}
+    if not stored.config.audio_streams:
+        expected |= {name for name in new if name.startswith("depth.")}
+    if strict and (misfits := sorted((new | unused) - expected)):
+        raise UserError(
+            f"The weights in {stored.path} don't match its config: {', '.join(misfits[:8])} ({len(misfits)} in all) "
+            "are missing, extra or of another shape. Restore them, or add --preload_strict=False."
+        )
+    for names, fate in ((new, "newly initialised"), (unused, "skipped from the preloaded model")):
+        if names:
+            say(f"{fate}: {', '.join(sorted(names))}")
+    return new
+
+
+def open_whole_model(path: Path) -> StoredModel:
+    """With any adapter merged in, and with every weight that its config calls for."""
+    stored = open_model(path).merged()
+    with torch.device("meta"):
+        new_parameters(GPT(stored.config), stored, strict=True, say=print)
+    return stored
+
+
+def place_of(name: str, setting: str) -> Path:
+    return Path(name) if is_data_folder(Path(name)) else find_model(name, setting, with_weights=False)
+
+
+def processor_like(name: str | None, setting: str = "like") -> Processor:
+    """Of the model or the data folder that a setting names."""
+    if name is None:
+        return Processor()
+    path = place_of(name, setting)
+    if _is_csm(path):  # whose codec is among its weights
+        path = find_model(name, setting)
+    processor = processor_of_data(path) if is_data_folder(path) else _processor_of_model(path)
+    if processor.tokenizer is None:
+        raise UserError(f"{setting}={name} has no tokenizer. Give the data folder that it was trained on.")
+    return processor

@@ -1,19 +1,25 @@
-"""Causal attention within the segments of a flat batch, with no queries x keys mask on any device."""
+"""Causal attention within the segments of a flat batch, with no queries x keys mask on any device.
+
+CUDA in 16 bits has a variable-length kernel. Elsewhere, a branch or a sliding window is computed a tile of queries at a
+time, against just the keys that the tile sees. Every tile's mask is a corner of one band, so memory is linear.
+"""
 
 import inspect
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from utils.data.batch import Segment, to_device
-from utils.nn.tiled_attention import TiledAttention
+from ..data.batch import Segment, to_device
 
 # q, k, v -> the attended values. Each is (positions, heads, d_head); k and v may have fewer heads.
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+_MIN_QUERIES, _MAX_QUERIES = 64, 512  # in a tile; half a window, if that lies between
 
 
 class Attention(Protocol):
@@ -89,3 +95,130 @@ def _varlen_kernel() -> Callable[..., Any]:
     if "enable_gqa" not in inspect.signature(varlen_attn).parameters:  # torch 2.11 groups queries unasked
         return varlen_attn
     return partial(varlen_attn, enable_gqa=True)
+
+
+class _Tile(NamedTuple):
+    """The same places in each of `n` equal segments, which lie end to end in `span`."""
+
+    span: slice
+    n: int
+    queries: slice
+    keys: list[slice]  # the queries are the last of them
+    is_masked: bool  # or else plainly causal
+
+    def of(self, x: Tensor, places: slice) -> Tensor:
+        """A view: (positions, heads, d_head) -> (n, heads, places, d_head)."""
+        return x[self.span].unflatten(0, (self.n, -1))[:, places].transpose(1, 2)
+
+    def inputs(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        def at_keys(x: Tensor) -> Tensor:
+            parts = [self.of(x, places) for places in self.keys]
+            return parts[0] if len(parts) == 1 else torch.cat(parts, dim=2)
+
+        return self.of(q, self.queries), at_keys(k), at_keys(v)
+
+
+class TiledAttention:
+    def __init__(self, segments: tuple[Segment, ...], window: int | None) -> None:
+        self._segments, self._window = segments, window
+        self._band: Tensor | None = None
+        self.tiles: list[_Tile] = []
+
+    @torch._disable_dynamo  # its shapes change with every batch; unlike compiler.disable, this imports nothing yet
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if not self.tiles:
+            self.tiles = list(_tiles(self._segments, self._window, is_fused=_has_fused_kernel(q)))
+            self._band = _band(self.tiles, self._window, q)
+        return _Tiled.apply(q, k, v, self)
+
+    def mask(self, tile: _Tile, q: Tensor, k: Tensor) -> Tensor | None:
+        return self._band[-q.shape[2] :, -k.shape[2] :] if self._band is not None and tile.is_masked else None
+
+
+def _tiles(segments: tuple[Segment, ...], window: int | None, is_fused: bool) -> Iterator[_Tile]:
+    """A kernel that `is_fused` takes a causal run of any length whole."""
+    size = min(_MAX_QUERIES, max(_MIN_QUERIES, window // 2)) if window else _MAX_QUERIES
+    start = 0
+    for segment, equal in itertools.groupby(segments):
+        n = len(list(equal))
+        span = slice(start, start + n * segment.n_positions)
+        start = span.stop
+        for n_prefix, first, end in segment.runs():
+            n_plain = 0 if n_prefix else min(end - first, window or end, end if is_fused else size)
+            if n_plain:
+                opening = slice(first, first + n_plain)
+                yield _Tile(span, n, opening, [opening], is_masked=False)
+            for query in range(first + n_plain, end, size):
+                stop = min(query + size, end)
+                n_earlier = window - 1 if window else end
+                n_of_prefix = min(n_prefix, n_earlier - (query - first))
+                keys = [slice(n_prefix - n_of_prefix, n_prefix)] if n_of_prefix > 0 else []
+                keys.append(slice(max(first, query - n_earlier), stop))
+                yield _Tile(span, n, slice(query, stop), keys, is_masked=True)
+
+
+def _band(tiles: list[_Tile], window: int | None, like: Tensor) -> Tensor | None:
+    """0 where a query sees a key, and else -inf. Its last row and its last column are the same position."""
+    masked = [tile for tile in tiles if tile.is_masked]
+    if not masked:
+        return None
+    n_queries = max(tile.queries.stop - tile.queries.start for tile in masked)
+    n_keys = max(sum(places.stop - places.start for places in tile.keys) for tile in masked)
+    own = n_keys - n_queries  # the diagonal of each query's own key
+    band = like.new_full((n_queries, n_keys), -torch.inf).triu_(own + 1)
+    return band + like.new_full(band.shape, -torch.inf).tril_(own - window) if window else band
+
+
+class _Tiled(torch.autograd.Function):
+    """Keeps q, k and v once. Autograd would keep each tile's own keys, and on MPS its scores."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, attention: TiledAttention) -> Tensor:
+        attended, log_totals = torch.empty_like(q), []
+        for tile in attention.tiles:
+            inputs = tile.inputs(q, k, v)
+            mask = attention.mask(tile, *inputs[:2])
+            if _has_fused_kernel(q):
+                kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+                output, log_total = kernel(*inputs, is_causal=mask is None, attn_mask=mask)
+                log_totals.append(log_total)
+            else:
+                output = _any_device(*inputs, mask)
+            tile.of(attended, tile.queries).copy_(output)
+        ctx.attention = attention
+        ctx.save_for_backward(q, k, v, attended, *log_totals)
+        return attended
+
+    @staticmethod
+    def backward(ctx: Any, d_attended: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, attended, *log_totals = ctx.saved_tensors
+        d_q = torch.empty_like(q)
+        d_k, d_v = (torch.zeros_like(x, dtype=torch.float32) for x in (k, v))  # many tiles add to a key
+        for tile, log_total in itertools.zip_longest(ctx.attention.tiles, log_totals):
+            inputs, d_output = tile.inputs(q, k, v), tile.of(d_attended, tile.queries)
+            mask = ctx.attention.mask(tile, *inputs[:2])
+            if log_total is None:
+                with torch.enable_grad():
+                    leaves = [x.detach().requires_grad_() for x in inputs]
+                    gradients = torch.autograd.grad(_any_device(*leaves, mask), leaves, d_output)  # type: ignore[call-arg]
+            else:
+                kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+                # In bfloat16 this kernel is no faster on long tiles, and several times slower on short ones.
+                values = (x.float() for x in (d_output, *inputs, tile.of(attended, tile.queries)))
+                mask = None if mask is None else mask.float()
+                gradients = kernel(*values, log_total, 0.0, mask is None, attn_mask=mask)
+            tile.of(d_q, tile.queries).copy_(gradients[0])
+            lengths = [places.stop - places.start for places in tile.keys]
+            for total, gradient in zip((d_k, d_v), gradients[1:], strict=True):
+                for places, part in zip(tile.keys, gradient.split(lengths, dim=2), strict=True):
+                    tile.of(total, places).add_(part)
+        return d_q, d_k, d_v, None
+
+
+def _has_fused_kernel(q: Tensor) -> bool:
+    """The CPU's takes a mask and grouped queries, and keeps no scores. Elsewhere, backward repeats each tile."""
+    return q.is_cpu
+
+
+def _any_device(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)

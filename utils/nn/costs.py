@@ -3,8 +3,8 @@
 from collections import Counter
 from typing import Any
 
-from utils.data.batch import Batch, Segment
-from utils.nn.scoring import MAX_LOGITS
+from ..data.batch import Batch, Segment
+from .scoring import MAX_LOGITS
 
 
 def flops(config: Any, batch: Batch) -> float:

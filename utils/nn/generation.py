@@ -1,10 +1,11 @@
-"""The sampler, for text and for delayed audio streams: rows leave when they end, and waiting ones take their places.
+"""The sampler, for every layout: rows leave when they end, and waiting ones take their places.
 
 A step draws all streams of all rows on the device, and then copies those ids to the host, which keeps the drafts.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, fields
 from typing import Any
 
 import funcy
@@ -12,25 +13,87 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from utils.data.batch import to_device
-from utils.data.row_layout import NOTHING
-from utils.errors import UserError
-from utils.nn.drafts import AudioDrafts, Request, TextDrafts
-from utils.nn.kv_cache import KVCache, Prefill
-from utils.nn.linear import FrozenLinear
-from utils.nn.sampling import Sampling, draw, penalised
+from ..data.batch import NOTHING, to_device
+from ..errors import UserError
+from ..layouts.layout import Drafts, Layout, Request
+from .kv_cache import KVCache, Prefill
+from .layers import FrozenLinear
 
 _FIRST_STEPS = 32  # that the cache has room for. It then doubles, since most samples end long before the limit
 
 
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int | None = None
+    top_p: float = 1.0
+    guidance_scale: float = 1.0
+    max_new_tokens: int | None = None  # or frames; None: as many as fit
+    coarse_temperature: float | None = None  # None: temperature
+
+    repetition_penalty: float = 1.0
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any], published: Mapping[str, Any]) -> "Sampling":
+        """A setting that is None is the model's `published` one, if it has that."""
+        given = {field.name: settings[field.name] for field in fields(cls) if settings.get(field.name) is not None}
+        follows_temperature = {"coarse_temperature": None} if "temperature" in given else {}
+        return cls(**{**published, **follows_temperature, **given})
+
+
+def published_sampling(generation: Mapping[str, Any]) -> dict[str, Any]:
+    """What a generation_config.json states. As in transformers, the settings of a draw count only with do_sample."""
+    names = {"repetition_penalty": "repetition_penalty"}
+    if generation.get("do_sample"):
+        names |= {"temperature": "temperature", "top_k": "top_k", "top_p": "top_p"}
+        names["coarse_temperature"] = "depth_decoder_temperature"
+    return {ours: generation[theirs] for ours, theirs in names.items() if generation.get(theirs) is not None}
+
+
+def published_for(layout: Layout) -> dict[str, Any]:
+    """A model of our own may have an imported one's tokenizer, and none of its habits."""
+    is_imported = layout.shape.max_position_embeddings and layout.model_type and layout.processor.tokenizer
+    of_format = layout.processor.speech_format.sampling if layout.processor.speech_format else {}
+    return (published_sampling(layout.tokenizer.generation) if is_imported else {}) | of_format
+
+
+def penalised(logits: Tensor, is_seen: Tensor, penalty: float) -> Tensor:
+    """Keskar et al. 2019: the logit of an id that the row holds already moves down by that factor."""
+    return torch.where(is_seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
+
+
+def draw(logits: Tensor, uniforms: Tensor, temperatures: Tensor, top_k: int | None, top_p: float) -> Tensor:
+    """(rows, streams, ids), and a number from [0, 1) for each row and stream -> (rows, streams).
+
+    `temperatures` is (streams,), and where it is 0 the likeliest id is taken. That one always survives the filters.
+    Logits that aren't finite give -1.
+    """
+    highest, likeliest = logits.max(dim=2, keepdim=True)
+    is_greedy = temperatures == 0
+    logits = (logits - highest).div_((temperatures + is_greedy)[:, None])
+    ids = None
+    if top_k or top_p < 1:
+        logits, ids = logits.topk(min(top_k or logits.shape[2], logits.shape[2]))
+    probabilities = logits.softmax(dim=2)
+    if top_p < 1:
+        probabilities *= probabilities.cumsum(dim=2) - probabilities < top_p
+    cumulative = probabilities.cumsum_(dim=2)
+    # Never the total itself, which would land on a trailing id of no probability.
+    thresholds = uniforms[..., None].clamp(max=1 - 1e-6) * cumulative[..., -1:]
+    picks = torch.searchsorted(cumulative, thresholds, right=True).clamp_(max=cumulative.shape[2] - 1)
+    picks = picks if ids is None else ids.gather(2, picks)
+    return torch.where(is_greedy, likeliest[..., 0], picks[..., 0]).masked_fill_(~highest[..., 0].isfinite(), -1)
+
+
 class Sampler:
-    def __init__(self, model: Any, dtype: torch.dtype = torch.float32, is_compiled: bool = False) -> None:
-        """If the model `is_compiled`, steps on CUDA are padded to a few shapes, and each is captured as a graph."""
-        n_ids, later = model.config.n_drawn_ids, model.config.depth_streams[1:]
+    def __init__(
+        self, model: Any, layout: Layout, dtype: torch.dtype = torch.float32, is_compiled: bool = False
+    ) -> None:
+        self.layout = layout
+        n_ids, later = layout.n_drawn_ids, model.config.depth_streams[1:]
         weights = {stream: model.head(stream).weight[:n] for stream, n in n_ids.items()}
         self.model, self.dtype, self._is_compiled = model, dtype, is_compiled
         self.device = next(iter(weights.values())).device
-        self.is_static = is_compiled and self.device.type == "cuda"
         self._depth_heads = [FrozenLinear(weights.pop(stream), None, self.device, dtype) for stream in later]
         together = list(weights.values())
         self._heads = FrozenLinear(torch.cat(together) if together[1:] else together[0], None, self.device, dtype)
@@ -39,35 +102,26 @@ class Sampler:
         self._is_padding = ids >= sizes  # (streams, ids)
         self._places = (sizes.cumsum(0) - sizes + ids).masked_fill(self._is_padding, 0).flatten()
         self._first_end = funcy.first(model.config.audio_streams.values())
+        self._draws_an_end = len(together[0]) > (self._first_end or 0)
 
-    def generate(
-        self, requests: list[Request], sampling: Sampling, text_ends: list[int], batch_size: int | None = None
-    ) -> list[np.ndarray]:
-        """For audio, (frames, streams) of the new codes. For text, (tokens, 1), with the end if it came."""
-        sampling.check(self.model.config)
+    def generate(self, requests: list[Request], sampling: Sampling, batch_size: int | None = None) -> list[np.ndarray]:
+        """Each request's draws, as (new frames or tokens, streams)."""
         if not requests:
             return []
-        drafts = funcy.last(self._steps(requests, sampling, text_ends, batch_size or len(requests)))
+        drafts = funcy.last(self._steps(requests, sampling, batch_size or len(requests)))
         return funcy.lmap(drafts.result, range(len(requests)))
 
-    def stream(self, request: Request, sampling: Sampling, text_ends: list[int]) -> Iterator[np.ndarray]:
+    def stream(self, request: Request, sampling: Sampling) -> Iterator[np.ndarray]:
         """The same for one request, in pieces."""
         n_given = 0
-        for n_steps, drafts in enumerate(self._steps([request], sampling, text_ends, 1), 1):
+        for n_steps, drafts in enumerate(self._steps([request], sampling, 1), 1):
             if len(piece := drafts.result(0, n_steps)[n_given:]):
                 n_given += len(piece)
                 yield piece
 
     @torch.inference_mode()
-    def _steps(
-        self, requests: list[Request], sampling: Sampling, text_ends: list[int], n_slots: int
-    ) -> Iterator[AudioDrafts | TextDrafts]:
-        layout, limit = self.model.config, sampling.max_new_tokens
-        drafts: AudioDrafts | TextDrafts
-        if layout.audio_streams:
-            drafts = AudioDrafts(layout, requests, limit)
-        else:
-            drafts = TextDrafts(layout, requests, limit, text_ends)
+    def _steps(self, requests: list[Request], sampling: Sampling, n_slots: int) -> Iterator[Drafts]:
+        drafts = self.layout.drafts(requests, sampling.max_new_tokens)
         slots = _Slots(self, requests, drafts, sampling, min(n_slots, len(requests)))
         while True:
             with self.autocast():  # which mustn't reach the caller's code between steps
@@ -81,7 +135,7 @@ class Sampler:
         logits = _guided(self._heads(hidden), guidance_scale)
         if self._first_end is None:
             return logits[:, None]
-        if not self.model.config.turn_ids:
+        if self._draws_an_end:
             logits[:, self._first_end].masked_fill_(is_first_draw, -torch.inf)  # no clip is empty
         by_stream = logits.index_select(1, self._places).view(-1, *self._is_padding.shape)
         return by_stream.masked_fill_(self._is_padding, -torch.inf)
@@ -118,37 +172,36 @@ def _guided(logits: Tensor, scale: float) -> Tensor:
 class _Slots:
     """The requests that are being written, in the first slots. A slot has a row of the cache, or with guidance two."""
 
-    def __init__(
-        self, sampler: Sampler, requests: list[Request], drafts: AudioDrafts | TextDrafts, sampling: Sampling, n: int
-    ) -> None:
+    def __init__(self, sampler: Sampler, requests: list[Request], drafts: Drafts, sampling: Sampling, n: int) -> None:
         self._sampler, self._drafts, self._sampling = sampler, drafts, sampling
-        layout, device = sampler.model.config, sampler.device
+        config, device = sampler.model.config, sampler.device
         self._n_sides = 1 if sampling.guidance_scale == 1 else 2
-        sides = [[request.prompt, request.blank_prompt][: self._n_sides] for request in requests]
-        self._starts = [[drafts.start(i, prompt) for prompt in prompts] for i, prompts in enumerate(sides)]
+        self._starts = [
+            [sampler.layout.start(prompt, one.given) for prompt in (one.prompt, one.blank_prompt)[: self._n_sides]]
+            for one in requests
+        ]
         self._seeds = [request.seed for request in requests]
-        self._temperatures = torch.tensor([*sampling.temperatures(layout).values()], device=device).float()
+        temperatures = sampler.layout.temperatures(sampling.temperature, sampling.coarse_temperature)
+        self._temperatures = torch.tensor([*temperatures.values()], device=device).float()
         self._n_entered = 0
         self._n_live = 0
         self._requests = np.zeros(n, np.int64)  # the place of each slot's
         self._is_going = np.zeros(n, bool)
         self._steps = np.zeros(n, np.int64)
         self._positions = np.zeros((n, self._n_sides), np.int64)
-        self._tokens = np.zeros((n, self._n_sides, len(layout.input_streams)), np.int64)
+        self._tokens = np.zeros((n, self._n_sides, len(config.input_streams)), np.int64)
         self._uniforms = np.zeros((n, drafts.n_steps, len(self._temperatures)), np.float32)
-        n_penalised = layout.text_codebook_size if sampling.repetition_penalty != 1 else 0
+        n_penalised = config.text_codebook_size if sampling.repetition_penalty != 1 else 0
         self._is_seen = torch.zeros(n, n_penalised, dtype=torch.bool, device=device)
         longest = max(len(start) for starts in self._starts for start in starts)
         self._most_columns = longest + drafts.n_steps
-        n_columns = self._most_columns if sampler.is_static else min(self._most_columns, longest + _FIRST_STEPS)
-        self._cache = KVCache(layout, n * self._n_sides, n_columns, sampler.dtype, device)
+        n_columns = min(self._most_columns, longest + _FIRST_STEPS)
+        self._cache = KVCache(config, n * self._n_sides, n_columns, sampler.dtype, device)
         self._depth_cache = None
-        if layout.depth_decoder:
-            shape = (n * self._n_sides, len(layout.depth_streams))
-            self._depth_cache = KVCache(layout.depth_config, *shape, sampler.dtype, device)
+        if config.depth_decoder:
+            shape = (n * self._n_sides, len(config.depth_streams))
+            self._depth_cache = KVCache(config.depth_config, *shape, sampler.dtype, device)
         self._prefilled: dict[bytes, int] = {}  # a start -> its place in `_prefill`
-        self._graphs: dict[tuple[int, int], Callable[..., Tensor]] = {}
-        self._graph_memory = torch.cuda.graph_pool_handle() if sampler.is_static and device.type == "cuda" else None
 
     def refill(self) -> bool:
         """Give free slots to waiting requests, or else to the last live ones. Return whether any is live."""
@@ -166,28 +219,23 @@ class _Slots:
         return n > 0
 
     def step(self) -> None:
-        n = n_slots = self._n_live
+        n = self._n_live
         n_columns = int(self._positions[:n].max()) + 1
-        if self._sampler.is_static:  # the slots past the live ones draw too, for nothing
-            n_slots = min(1 << (n - 1).bit_length(), len(self._steps))
-            n_columns = min(1 << max(n_columns - 1, _FIRST_STEPS).bit_length(), self._most_columns)
-            self._steps[n:] = self._positions[n:] = 0
-        elif n_columns > self._cache.n_columns:
+        if n_columns > self._cache.n_columns:
             self._cache.grow(min(2 * n_columns, self._most_columns))
-        steps = self._steps[:n_slots]
-        inputs = (self._tokens[:n_slots], self._positions[:n_slots], self._uniforms[range(n_slots), steps], steps == 0)
-        decode = self._replayed if self._graph_memory else self._decode
-        picks = decode(n_columns, *(to_device(values, self._sampler.device) for values in inputs))
-        ids = picks[:n].cpu().numpy()
+        steps = self._steps[:n]
+        inputs = (self._tokens[:n], self._positions[:n], self._uniforms[range(n), steps], steps == 0)
+        picks = self._decode(n_columns, *(to_device(values, self._sampler.device) for values in inputs))
+        ids = picks.cpu().numpy()
         if ids.min() < 0:
             raise UserError(
                 "The model's logits aren't finite, so nothing can be drawn. Use float32 or bfloat16 in place of "
                 "float16, or if its training diverged, an earlier checkpoint and a lower learning_rate."
             )
-        tokens, self._is_going[:n] = self._drafts.append(self._requests[:n], steps[:n], ids)
+        tokens, self._is_going[:n] = self._drafts.append(self._requests[:n], steps, ids)
         self._tokens[:n] = tokens[:, None]
-        if self._sampler.model.config.is_aligned:
-            self._tokens[:n, 1:, 0] = NOTHING  # guidance's side without a prompt
+        if self._sampler.model.config.audio_streams:
+            self._tokens[:n, 1:, 0] = NOTHING  # guidance's other side reads no text
         self._positions[:n] += 1
         self._steps[:n] += 1
 
@@ -210,12 +258,6 @@ class _Slots:
         if self._depth_cache:
             picks = self._sampler.rest_of_frame(hidden, picks, self._depth_cache, draw_from, sampling.guidance_scale)
         return picks
-
-    def _replayed(self, n_columns: int, *inputs: Tensor) -> Tensor:
-        shape = (len(inputs[0]), n_columns)
-        if shape not in self._graphs:
-            self._graphs[shape] = _captured(funcy.partial(self._decode, n_columns), inputs, self._graph_memory)
-        return self._graphs[shape](*inputs)
 
     def _enter(self, slots: np.ndarray) -> None:
         """A start's last position is its first step's input, and the rest goes into the cache."""
@@ -242,20 +284,3 @@ class _Slots:
 
     def _rows(self, slots: np.ndarray) -> np.ndarray:
         return (slots[:, None] * self._n_sides + range(self._n_sides)).ravel()
-
-
-def _captured(work: Callable[..., Tensor], example: tuple[Tensor, ...], memory: Any) -> Callable[..., Tensor]:
-    """`work` as a CUDA graph. Doing a step twice writes the same keys twice, so the trial run does no harm."""
-    fixed = [tensor.clone() for tensor in example]
-    work(*fixed)  # compiling and tuning can't be captured
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, pool=memory, capture_error_mode="thread_local"):  # NCCL and the prefetcher go on
-        output = work(*fixed)
-
-    def replay(*inputs: Tensor) -> Tensor:
-        for target, source in zip(fixed, inputs, strict=True):
-            target.copy_(source)
-        graph.replay()
-        return output
-
-    return replay

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from utils.data.batch import Segment, to_device
-from utils.nn.attention import Attend, SegmentAttention
+from ..data.batch import Segment, to_device
+from .attention import Attend, SegmentAttention
 
 
 class Prefill:

@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from utils.errors import UserError
-from utils.extras import require
-from utils.files import read_json
+from ..errors import UserError, require
+from ..files import read_json
+from ..model_files import ADAPTER_CONFIG
 
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 FOR_CSM = {"task_type": None, "exclude_modules": r"codec_model\..*"}  # Mimi's layers have the same names
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 _MUST_BE_OFF = (
@@ -84,9 +83,14 @@ def _is_target(module: str, stated: str | list[str]) -> bool:
 
 
 def settle_adapter(
-    r: int | None, alpha: float | None, targets: list[str] | None, stored: Adapter | None
+    stored: Adapter | None,
+    *,
+    lora_r: int | None = None,
+    lora_alpha: float | None = None,
+    lora_targets: list[str] | None = None,
 ) -> Adapter | None:
     """The adapter that a run trains. By default it continues the preloaded model's."""
+    r, alpha, targets = lora_r, lora_alpha, lora_targets
     if unknown := sorted(set(targets or ()) - set(_PROJECTIONS)):
         raise UserError(f"lora_targets has {', '.join(unknown)}. Choose from {', '.join(_PROJECTIONS)}.")
     if r == 0 or (r is None and stored is None):

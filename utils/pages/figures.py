@@ -4,14 +4,12 @@ import base64
 import io
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import soundfile
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-
-from utils.pages.answers import Rows, is_preference_run
 
 _PANELS = {  # {loss} is the name of what the run minimises
     "{loss}": r"(train|val|full_val)/loss",
@@ -66,10 +64,9 @@ def add_legend(figure: Figure, axes: Axes) -> None:
         text.set_parse_math(False)  # a data set's name may hold a dollar sign
 
 
-def curves(rows: Rows) -> Iterator[tuple[str, str]]:
+def curves(rows: Sequence[dict[str, float]], loss: str) -> Iterator[tuple[str, str]]:
     """A title and an image for each panel that the run has figures for."""
     names = list(dict.fromkeys(name for row in rows for name in row))
-    loss = "Preference loss" if is_preference_run(rows) else "Loss"
     for title, pattern in _PANELS.items():
         shown = [name for name in names if re.fullmatch(pattern, name)]
         if not shown or ("stream" in title and len(shown) == 1):

@@ -1,55 +1,58 @@
 """A pair's log-probabilities, and the preference losses as pure functions of them. Each gives a value for each pair.
 
-A side's ratio is log p - log ref, and h is the chosen side's ratio minus the rejected side's.
+A loss gets each side's ratio, log p - log ref, in which log ref is 0 if it has no reference. To add one, write such a
+function and give it a line in `LOSSES`.
 """
 
-from typing import Any, Literal, NamedTuple, assert_never
+import inspect
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, TypeAlias
 
+import funcy
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from utils.errors import UserError
-from utils.train.interfaces import Mean
+from ..errors import UserError
+from ..train.task import Mean
 
-LossType = Literal["ipo", "sigmoid", "hinge", "robust", "apo_zero", "simpo", "orpo"]
-REFERENCE_FREE = ("simpo", "orpo")
-_DEFAULT_SIMPO_GAMMA = 0.5
 _ROUNDING = 1e-6  # relative: a margin this small is float32's noise, and counts as a tie on every layout
 
 
-def _ipo(h: Tensor, beta: float) -> Tensor:
+def _ipo(chosen: Tensor, rejected: Tensor, beta: float) -> Tensor:
     """Azar et al. 2023, equation 17."""
-    return (h - 1 / (2 * beta)) ** 2
+    return (chosen - rejected - 1 / (2 * beta)) ** 2
 
 
-def _sigmoid(h: Tensor, beta: float, flipped: float) -> Tensor:
-    """Rafailov et al. 2023, equation 7, with the labels smoothed by the share `flipped`."""
-    return -(1 - flipped) * F.logsigmoid(beta * h) - flipped * F.logsigmoid(-beta * h)
+def _sigmoid(chosen: Tensor, rejected: Tensor, beta: float, label_smoothing: float = 0.0) -> Tensor:
+    """Rafailov et al. 2023, equation 7, with smoothed labels."""
+    margin = beta * (chosen - rejected)
+    return -(1 - label_smoothing) * F.logsigmoid(margin) - label_smoothing * F.logsigmoid(-margin)
 
 
-def _hinge(h: Tensor, beta: float) -> Tensor:
+def _hinge(chosen: Tensor, rejected: Tensor, beta: float) -> Tensor:
     """Liu et al. 2023 (RSO), equation 10: SLiC's hinge on ratios."""
-    return F.relu(1 - beta * h)
+    return F.relu(1 - beta * (chosen - rejected))
 
 
-def _robust(h: Tensor, beta: float, flipped: float) -> Tensor:
-    """Chowdhury et al. 2024, the rDPO loss: unbiased when the share `flipped` of the labels is wrong."""
-    return (-(1 - flipped) * F.logsigmoid(beta * h) + flipped * F.logsigmoid(-beta * h)) / (1 - 2 * flipped)
+def _robust(chosen: Tensor, rejected: Tensor, beta: float, label_smoothing: float = 0.0) -> Tensor:
+    """Chowdhury et al. 2024, the rDPO loss: unbiased when the share `label_smoothing` of the labels is wrong."""
+    margin, flipped = beta * (chosen - rejected), label_smoothing
+    return (-(1 - flipped) * F.logsigmoid(margin) + flipped * F.logsigmoid(-margin)) / (1 - 2 * flipped)
 
 
-def _apo_zero(chosen_ratio: Tensor, rejected_ratio: Tensor, beta: float) -> Tensor:
+def _apo_zero(chosen: Tensor, rejected: Tensor, beta: float) -> Tensor:
     """D'Oosterlinck et al. 2024, equation 7, plus 1: the chosen side goes up and the rejected side down."""
-    return 1 - torch.sigmoid(beta * chosen_ratio) + torch.sigmoid(beta * rejected_ratio)
+    return 1 - torch.sigmoid(beta * chosen) + torch.sigmoid(beta * rejected)
 
 
-def _simpo(chosen: Tensor, rejected: Tensor, beta: float, gamma: float) -> Tensor:
-    """Meng et al. 2024, equation 6, on mean log-probabilities."""
-    return -F.logsigmoid(beta * (chosen - rejected) - gamma)
+def _simpo(chosen: Tensor, rejected: Tensor, beta: float, simpo_gamma: float = 0.5) -> Tensor:
+    """Meng et al. 2024, equation 6."""
+    return -F.logsigmoid(beta * (chosen - rejected) - simpo_gamma)
 
 
 def _orpo(chosen: Tensor, rejected: Tensor, beta: float) -> Tensor:
-    """Hong et al. 2024, equations 6 and 7, on mean log-probabilities. beta is the paper's lambda."""
+    """Hong et al. 2024, equations 6 and 7. beta is the paper's lambda."""
 
     def log_odds(logp: Tensor) -> Tensor:
         return logp - torch.log(-torch.expm1(logp.clamp(max=-1e-7)))  # certainty has infinite odds
@@ -57,45 +60,51 @@ def _orpo(chosen: Tensor, rejected: Tensor, beta: float) -> Tensor:
     return -chosen - beta * F.logsigmoid(log_odds(chosen) - log_odds(rejected))
 
 
+class _Loss(NamedTuple):
+    function: Callable[..., Tensor]
+    reduction: str = "sum"  # the usual one
+    beta: float | None = None  # the usual one; None: 0.1 on sums, whose margins are far larger, and 2 on means
+    has_reference: bool = True  # one that has none is defined on mean log-probabilities
+
+
+LOSSES = {
+    "ipo": _Loss(_ipo, "mean", beta=5.0),
+    "sigmoid": _Loss(_sigmoid),
+    "hinge": _Loss(_hinge),
+    "robust": _Loss(_robust),
+    "apo_zero": _Loss(_apo_zero),
+    "simpo": _Loss(_simpo, "mean", has_reference=False),
+    "orpo": _Loss(_orpo, "mean", beta=0.1, has_reference=False),
+}
+LossType: TypeAlias = Literal[*LOSSES]  # type: ignore[valid-type]
+
+
 def preference_loss(
-    loss_type: LossType, logp: Tensor, ref_logp: Tensor, beta: float, label_smoothing: float, gamma: float | None = None
-) -> Tensor:
-    """`logp` and `ref_logp` are (pairs, 2): rejected, chosen. A reference-free loss has a `ref_logp` of 0."""
-    rejected, chosen = (logp - ref_logp).unbind(dim=1)
-    match loss_type:
-        case "ipo":
-            return _ipo(chosen - rejected, beta)
-        case "sigmoid":
-            return _sigmoid(chosen - rejected, beta, label_smoothing)
-        case "hinge":
-            return _hinge(chosen - rejected, beta)
-        case "robust":
-            return _robust(chosen - rejected, beta, label_smoothing)
-        case "apo_zero":
-            return _apo_zero(chosen, rejected, beta)
-        case "simpo":
-            return _simpo(chosen, rejected, beta, _DEFAULT_SIMPO_GAMMA if gamma is None else gamma)
-        case "orpo":
-            return _orpo(chosen, rejected, beta)
-    assert_never(loss_type)
-
-
-def usual_settings(loss_type: str, reduction: str | None) -> dict[str, Any]:
-    """The beta and the reduction that go with a loss. A margin of sums is far larger, and so takes a smaller beta."""
-    reduction = reduction or ("mean" if loss_type in ("ipo", *REFERENCE_FREE) else "sum")
-    beta = {"ipo": 5.0, "orpo": 0.1}.get(loss_type, 2.0 if reduction == "mean" else 0.1)
-    return {"dpo_beta": beta, "logp_reduction": reduction}
-
-
-def check_loss_settings(loss_type: LossType, reduction: str, label_smoothing: float, gamma: float | None) -> None:
-    if label_smoothing and loss_type not in ("sigmoid", "robust"):
-        raise UserError(f"loss_type={loss_type} ignores label_smoothing. Leave it out, or use sigmoid or robust.")
+    *,
+    loss_type: str,
+    dpo_beta: float,
+    logp_reduction: str,
+    label_smoothing: float = 0.0,
+    simpo_gamma: float | None = None,
+) -> Callable[[Tensor], Tensor]:
+    """The loss that these settings name: (pairs, 2) of ratios, rejected and chosen -> (pairs,)."""
+    loss = LOSSES[loss_type]
+    options = funcy.select_values(
+        funcy.notnone, {"label_smoothing": label_smoothing or None, "simpo_gamma": simpo_gamma}
+    )
+    if ignored := options.keys() - inspect.signature(loss.function).parameters.keys():
+        raise UserError(f"loss_type={loss_type} ignores {min(ignored)}. Leave it out, or use another loss.")
     if label_smoothing >= 0.5:
         raise UserError(f"label_smoothing={label_smoothing} prefers neither side, or the wrong one. Keep it below 0.5.")
-    if gamma is not None and loss_type != "simpo":
-        raise UserError(f"loss_type={loss_type} ignores simpo_gamma. Leave it out, or use --loss_type=simpo.")
-    if loss_type in REFERENCE_FREE and reduction != "mean":
+    if not loss.has_reference and logp_reduction != "mean":
         raise UserError(f"loss_type={loss_type} is defined on mean log-probabilities. Use --logp_reduction=mean.")
+    return lambda ratios: loss.function(ratios[:, 1], ratios[:, 0], dpo_beta, **options)
+
+
+def usual_settings(loss_type: str, logp_reduction: str | None = None) -> dict[str, Any]:
+    """The beta and the reduction that go with a loss."""
+    reduction = logp_reduction or LOSSES[loss_type].reduction
+    return {"dpo_beta": LOSSES[loss_type].beta or (2.0 if reduction == "mean" else 0.1), "logp_reduction": reduction}
 
 
 class ScoredPairs(NamedTuple):

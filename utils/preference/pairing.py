@@ -1,16 +1,14 @@
 """Turn scored or voted samples into the rows of a pairs file, or a reward into a filter for existing pairs."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import funcy
 import numpy as np
 
-from utils.data.contexts import without_context
-from utils.data.folder import Data
-from utils.rewards.samples import Sample
+from ..data.samples import Sample
 
 
 @dataclass(frozen=True)
@@ -37,16 +35,22 @@ class Ranking:
             wins &= (self.parts[chosen] > self.parts[rejected]).all(axis=-1)
         return wins
 
-    def pairs(self, group: list[int]) -> list[tuple[int, int]]:
-        """(chosen, rejected): from the best down, each sample takes the worst that it beats. None is used twice."""
-        pairs = []
-        free = np.array(sorted(group, key=self.totals.__getitem__))
-        for chosen in sorted(group, key=lambda i: -self.totals[i]):
-            beaten = free[self.beats(chosen, free)]
-            if len(beaten) and chosen in free:
-                pairs.append((chosen, int(beaten[0])))
-                free = free[(free != chosen) & (free != beaten[0])]
-        return pairs
+
+def pair_by_score(
+    scores: np.ndarray, group: Iterable[int], beats: Callable[[int, np.ndarray], np.ndarray] | None = None
+) -> list[tuple[int, int]]:
+    """(chosen, rejected) among the places in `group`: from the best down, each takes the worst that it beats.
+
+    None is used twice. Without `beats`, a higher score does, so ties make no pair.
+    """
+    pairs = []
+    free = np.array(sorted(group, key=scores.__getitem__))
+    for chosen in sorted(free.tolist(), key=lambda i: (-scores[i], i)):
+        beaten = free[beats(chosen, free) if beats else scores[chosen] > scores[free]]
+        if len(beaten) and chosen in free:
+            pairs.append((chosen, int(beaten[0])))
+            free = free[(free != chosen) & (free != beaten[0])]
+    return pairs
 
 
 def spread_within_prompts(scores: Sequence[Sample], name: str, groups: list[list[int]]) -> float:
@@ -74,30 +78,3 @@ def pair_row(chosen: Sample, rejected: Sample, source: dict[str, Any], audio_fol
             row[f"{side}_codes"] = sample["context_codes"] + sample["codes"][slice(*sample["new_frames"])]
             row["context_frames"] = len(sample["context_codes"])
     return row | funcy.compact(funcy.project(source, ["sampled_from", "coding", "speech_format"]))
-
-
-def sample_of_row(data: Data, split: str, place: int, with_audio: bool = True) -> Sample:
-    """A prepared row, decoded."""
-    row = data.splits[split][place]
-    tokenizer = data.processor.tokenizer
-    assert tokenizer
-    sample: Sample = {"id": f"row {row.number}"}
-    if not data.holds_recordings:
-        prompt, reply = np.split(row.frames[:, 0], [row.spans[0, 0]])
-        text = tokenizer.decode_continuation(reply[: len(reply) - (reply[-1] in tokenizer.ends)])
-        return sample | {"prompt": tokenizer.decode_start(prompt), "text": text}
-    if speech := data.processor.flattened:
-        ids = row.frames[row.spans[0, 0] :, 0].tolist()
-        codes = np.array([frame[0] for frame in data.processor.codes_in(ids)])
-        sample["is_cut"] = ids[-1] != speech.end_id
-    else:
-        codes = without_context(row.frames, data.streams["semantic_codebook_size"])
-        sample["is_cut"] = bool(len(row.spans) and row.spans[-1, 1] < len(row.frames))  # such a row scores no end
-    sample |= {"prompt": data.prompt_of(split, place)["text"], "codes": codes.tolist()}
-    codec = data.processor.player(1 + data.streams["coarse_n_codebooks"])
-    if codec and with_audio:
-        sample |= {
-            "audio": codec.decode(codes) if len(codes) else np.zeros(1, np.float32),
-            "sample_rate": codec.sample_rate,
-        }
-    return sample

@@ -1,9 +1,13 @@
 """The reference model's losses: scored once, before training, and kept in a cache that runs share."""
 
+import json
+import math
 import os
 import time
+from array import array
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +17,83 @@ import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from utils.data.batch import Batch, to_device
-from utils.errors import UserError
-from utils.files import fingerprint
-from utils.nn.scoring import sum_dtype
-from utils.preference.cache_files import CacheFiles
-from utils.progress_bar import progress_bar
-from utils.train.interfaces import Examples
-from utils.train.ranks import Ranks
-from utils.train.run import Run
+from ..data.batch import Batch, to_device
+from ..errors import UserError
+from ..files import atomic, check_format, fingerprint
+from ..nn.scoring import sum_dtype
+from ..resuming import read_lines, work_off
+from ..train.ranks import Ranks
+from ..train.run import Run
+from ..train.task import ExampleSource
 
+_FORMAT = 1
+_HEADER_BYTES = 24  # of the copy: the format, and the size and time of the record that it was made from
 _NOISE = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.15}  # in a stream's mean loss, from batching alone
-_BATCHES_PER_ROUND = 4  # that each rank scores before the results are put on disk
+
+
+class CacheFiles:
+    """A JSON record, and a binary copy that can be mapped: (rows, streams) of float64, with training rows first."""
+
+    def __init__(self, record: Path, fingerprint: dict[str, Any], n_rows: dict[str, int], streams: list[str]) -> None:
+        self.record, self._copy = record, record.with_suffix(".bin")
+        self._fingerprint, self._n_rows, self._streams = fingerprint, n_rows, streams
+        self.shape = (sum(n_rows.values()), len(streams))
+
+    def read_copy(self) -> np.ndarray | None:
+        """None unless the copy is whole, and made from the record as it is now."""
+        if not (self.record.exists() and self._copy.exists()):
+            return None
+        with self._copy.open("rb") as file:
+            if file.read(_HEADER_BYTES) != self._header() or file.seek(0, 2) != _HEADER_BYTES + 8 * math.prod(
+                self.shape
+            ):
+                return None
+        return np.asarray(np.memmap(self._copy, "<f8", "r", _HEADER_BYTES, self.shape))
+
+    def write_copy(self, losses: np.ndarray) -> None:
+        with atomic(self._copy) as draft, draft.open("wb") as file:
+            file.write(self._header())
+            file.write(losses.data)
+
+    def read_record(self) -> np.ndarray | None:
+        """None if the record is missing, damaged or of something else."""
+        if not self.record.exists():
+            return None
+        values = array("d")
+
+        def collapse(pairs: list[tuple[str, Any]]) -> Any:
+            """Put a row's losses in `values` and keep just its place: millions of dicts would take gigabytes."""
+            row = dict(pairs)
+            if row.keys() != set(self._streams):
+                return row
+            values.extend(row[stream] for stream in self._streams)
+            return len(values) // len(self._streams) - 1
+
+        try:
+            with self.record.open(encoding="utf-8") as file:
+                cache = json.load(file, object_pairs_hook=collapse)
+            check_format(self.record, cache["format"], _FORMAT)
+            places = [cache[split][str(row)] for split, n in self._n_rows.items() for row in range(n)]
+            losses = np.frombuffer(values).reshape(-1, len(self._streams))[places]
+        except (ValueError, KeyError, TypeError, IndexError):
+            return None
+        return losses if cache.get("fingerprint") == self._fingerprint and np.isfinite(losses).all() else None
+
+    def write_record(self, losses: np.ndarray) -> None:
+        rows = iter(losses)
+        with atomic(self.record) as draft, draft.open("w", encoding="utf-8") as file:
+            file.write(f'{{"format": {_FORMAT},\n"fingerprint": {json.dumps(self._fingerprint)}')
+            for split, n in self._n_rows.items():
+                file.write(f',\n"{split}": {{')
+                for i in range(n):
+                    row = dict(zip(self._streams, next(rows).tolist(), strict=True))
+                    file.write(f'{"," if i else ""}\n"{i}": {json.dumps(row)}')
+                file.write("\n}")
+            file.write("}\n")
+
+    def _header(self) -> bytes:
+        stat = self.record.stat()
+        return np.array([_FORMAT, stat.st_size, stat.st_mtime_ns], "<i8").tobytes()
 
 
 class Reference:
@@ -65,8 +134,7 @@ def mean_losses(summed: Tensor, batch: Batch) -> Tensor:
 
 def load_reference(
     run: Run,
-    ranks: Ranks,
-    pairs: Mapping[str, Examples],
+    pairs: Mapping[str, ExampleSource],
     streams: list[str],
     summed_losses: Callable[[Any], Tensor],
     depends_on: dict[str, Any],
@@ -75,6 +143,7 @@ def load_reference(
     batch_size: int,
 ) -> Reference:
     """Open the cache, or make it. Call this before `run.steps`, while the model is still the reference."""
+    ranks = run.ranks
     if Path(name).name != name:
         raise UserError(f"model_cache_loss_name={name!r} must be a plain name. Give its folder as cache_dir.")
     depends_on = depends_on | {"dtype": run.plan.dtype}
@@ -88,7 +157,7 @@ def load_reference(
             if ranks.on_main(lambda: _rebuild_copy(files)):  # perhaps by the run that we waited for
                 ranks.say(f"reusing the reference cache {record}")
             else:
-                _score(files, pairs, summed_losses, batch_size // 2, run, ranks)
+                _score(files, pairs, summed_losses, batch_size // 2, run)
     losses = files.read_copy()
     if losses is None:
         losses = files.read_record()
@@ -139,53 +208,37 @@ def _sole_writer(record: Path, run: Run, ranks: Ranks) -> Iterator[None]:
 
 def _score(
     files: CacheFiles,
-    pairs: Mapping[str, Examples],
+    pairs: Mapping[str, ExampleSource],
     summed_losses: Callable[[Any], Tensor],
     per_batch: int,
     run: Run,
-    ranks: Ranks,
 ) -> None:
-    """Append losses to a partial file, from where an earlier attempt ended, and make the cache from it."""
-    partial = files.record.with_name(f".{files.record.stem}.v1.unfinished")
-    pair_bytes = 2 * 8 * files.shape[1]
-    n_done = ranks.on_main(lambda: partial.stat().st_size // pair_bytes if partial.exists() else 0)
-    ranks.say(f"scoring the reference: {files.shape[0]:,} rows" + (f", {2 * n_done:,} done before" if n_done else ""))
-    started, first_of_split = time.monotonic(), 0
-    progress = progress_bar(
-        None, "reference", "pairs", total=files.shape[0] // 2, initial=n_done, disable=not ranks.is_main
-    )
+    """A batch is a line of the journal. So it keeps its bounds on any rank count and after any kill, and its bits."""
+    ranks, started = run.ranks, time.monotonic()
+    journal = files.record.with_name(f".{files.record.stem}.v2.unfinished")
+    n_done = ranks.on_main(lambda: sum(map(len, read_lines(journal))))
+    ranks.say(f"scoring the reference: {files.shape[0]:,} rows" + (f", {n_done:,} done before" if n_done else ""))
 
-    def append(first_pair: int, losses: np.ndarray) -> None:
-        if not np.isfinite(losses).all():
+    def score(examples: ExampleSource, indices: range) -> list[Any]:
+        batch = examples.batch(indices).to(ranks.device)
+        losses = mean_losses(summed_losses(batch), batch)
+        if not losses.isfinite().all():
             raise UserError("The reference model gives losses that aren't finite. Check its weights, or change dtype.")
-        with partial.open("ab") as file:
-            file.truncate(first_pair * pair_bytes)
-            file.write(losses.astype("<f8").tobytes())
-            file.flush()
-            os.fsync(file.fileno())
+        return [losses.tolist()] if indices else []
 
-    with run.model.inference(), progress:
-        for examples in pairs.values():
-            # Batches keep their bounds on any rank count and after any kill, so the losses keep every bit.
-            n = len(examples)
-            resume_at = n if n_done >= first_of_split + n else max(0, n_done - first_of_split) // per_batch * per_batch
-            for starts in funcy.chunks(_BATCHES_PER_ROUND * ranks.size, range(resume_at, n, per_batch)):
-                mine = []
-                for turn in range(0, len(starts), ranks.size):
-                    start = starts[turn + ranks.rank] if turn + ranks.rank < len(starts) else n
-                    batch = examples.batch(range(start, min(start + per_batch, n))).to(ranks.device)
-                    mine.append(mean_losses(summed_losses(batch), batch).cpu().numpy())
-                losses = np.concatenate(list(funcy.interleave(*ranks.gather(mine))))
-                ranks.on_main(funcy.partial(append, first_of_split + starts[0], losses))
-                progress.update(len(losses) // 2)
+    with run.model.inference():
+        for split, examples in pairs.items():
+            batches = funcy.lchunks(per_batch, range(n_done // 2, len(examples)))
+            batches += [range(0)] * (-len(batches) % ranks.size)  # under FSDP, no rank may sit out
+            for _ in work_off(journal, batches, partial(score, examples), ranks, f"reference, {split}"):
                 run.stop_if_asked()
-            first_of_split += n
+            n_done = max(0, n_done - 2 * len(examples))
 
     def finish() -> None:
-        losses = np.asarray(np.memmap(partial, "<f8", "r", shape=files.shape))
+        losses = np.fromiter(funcy.cat(read_lines(journal)), ("<f8", (files.shape[1],)), files.shape[0])
         files.write_record(losses)
         files.write_copy(losses)
-        partial.unlink()
+        journal.unlink()
 
     ranks.on_main(finish)
     ranks.say(f"wrote {files.record} in {time.monotonic() - started:.1f} s")

@@ -12,17 +12,17 @@ from typing import Any, NoReturn
 import funcy
 import numpy as np
 
-from utils.data.folder import Target, new_data_folder
-from utils.data.processor import Processor
-from utils.data.row_layout import Streams
-from utils.data.shards import INDEX, SUFFIXES, checksum, file_names, id_dtype, map_file
-from utils.data.tokenizer import Tokenizer, char_tokenizer
-from utils.errors import UserError
-from utils.files import read_json
-from utils.prepare.fields import with_tags
+from ..data.batch import Streams
+from ..data.folder import Target, new_data_folder
+from ..data.processor import Processor
+from ..data.shards import INDEX, SUFFIXES, checksum, file_names, id_dtype, map_file
+from ..errors import UserError
+from ..files import read_json
+from ..text.tokenizer import Tokenizer, char_tokenizer
+from .records import with_tags
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class FixedWidth:
     """How such a folder is laid out. prepare_memmap.py explains the fields."""
 

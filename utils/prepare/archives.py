@@ -7,28 +7,32 @@ import os
 import tarfile
 import threading
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
 
+import funcy
 import numpy as np
 import soundfile
 
-from utils.audio.recordings import AUDIO_SUFFIXES, Clip
-from utils.errors import UserError
-from utils.prepare.report import Report
-from utils.prepare.tables import Fields, columnar_rows, field_name
+from ..audio.recordings import AUDIO_SUFFIXES, Clip
+from ..data.tables import columnar_rows
+from ..errors import UserError
+from ..text.reading import Fields, field_name
+from .report import Report
 
 _NAMED_PARTS = ("prompt", "chosen", "rejected", "completion", "original")  # as in 0001.chosen.wav
 _OTHER_MEMBERS = "passed over {n} files of other kinds in tar files (the first: {first})"
 _UNUSED_TEXTS = "passed over {n} samples in tar files that have no recording (the first: {first})"
 
 
-class _TarMember(NamedTuple):
+class TarMember(NamedTuple):
     name: str
     offset: int
     size: int
+    text: bytes | None  # its content, if that is text or JSON
 
     def read(self, container: Path) -> bytes:
         file = _open_tar(container, _reader(container))
@@ -88,50 +92,51 @@ def with_clips(fields: Fields, table: Path, row: int) -> Fields:
 
 
 def read_tar(path: Path, encoding: str | None, report: Report) -> Iterator[tuple[str, Fields | UserError]]:
-    """As WebDataset has it, the files of a sample share their name up to its first dot."""
-    samples: dict[str, list[tuple[str, Any]]] = {}
-    for member, content in _members(path):
-        name = PurePosixPath(member.name)
-        if name.name.lower().endswith(".trans.txt"):
+    """The samples of a WebDataset shard, as rows."""
+    samples: dict[str, list[TarMember]] = {}
+    for key, members in tar_samples(path).items():
+        if any(member.name.lower().endswith(".trans.txt") for member in members):
             raise UserError(f"{path} is a packed corpus, and no WebDataset shard. Unpack it, and give its folder.")
-        key, _, ending = name.name.partition(".")
-        if ending.lower().endswith(("txt", "json")) or name.suffix.lower() in AUDIO_SUFFIXES:
-            clip = Clip(path, member=_TarMember(member.name, member.offset_data, member.size))
-            samples.setdefault(str(name.with_name(key)), []).append(
-                (ending.lower(), clip if content is None else content)
-            )
-        else:
-            report.remark(_OTHER_MEMBERS, f"{name} in {path}")
-    with_sound = {key for key, parts in samples.items() if any(isinstance(part, Clip) for _, part in parts)}
-    for key, parts in samples.items():
+        used, others = funcy.lsplit(lambda one: one.name.lower().endswith((".txt", ".json", *AUDIO_SUFFIXES)), members)
+        report.remark(_OTHER_MEMBERS, f"{others[0].name} in {path}" if others else "", len(others))
+        samples |= {key: used} if used else {}
+    with_sound = {key for key, members in samples.items() if any(member.text is None for member in members)}
+    for key, members in samples.items():
         if with_sound and key not in with_sound:
             report.remark(_UNUSED_TEXTS, f"{key} in {path}")
         else:
-            yield f"{path}, sample {key}", _sample_fields(parts, encoding)
+            yield f"{path}, sample {key}", sample_fields(path, members, encoding)
 
 
-def _members(path: Path) -> Iterator[tuple[tarfile.TarInfo, bytes | None]]:
-    """Each with its content, if that is text."""
+def tar_samples(path: Path) -> dict[str, list[TarMember]]:
+    """As WebDataset has it, the files of a sample share their name up to its first dot."""
+    samples = defaultdict(list)
     try:
         with _opened(path) as file, tarfile.open(fileobj=file, mode="r:") as archive:
             for member in archive:
-                if (member.islnk() or member.issym()) and member.name.lower().endswith((*AUDIO_SUFFIXES, ".txt")):
+                name = PurePosixPath(member.name)
+                if (member.islnk() or member.issym()) and name.suffix:
                     raise UserError(f"{member.name} in {path} is a link. Pack it with tar -h --hard-dereference.")
-                if member.isfile() and not PurePosixPath(member.name).name.startswith("."):
-                    is_text = member.name.lower().endswith((".txt", ".json"))
-                    yield member, archive.extractfile(member).read() if is_text else None  # type: ignore[union-attr]
+                if member.isfile() and not name.name.startswith("."):
+                    is_text = name.suffix.lower() in (".txt", ".json")
+                    text = archive.extractfile(member).read() if is_text else None  # type: ignore[union-attr]
+                    key = str(name.with_name(name.name.partition(".")[0]))
+                    samples[key].append(TarMember(member.name, member.offset_data, member.size, text))
             # tarfile takes a missing or damaged header for the end. The true end is empty blocks.
             is_whole = file.tell() >= archive.offset + tarfile.BLOCKSIZE and not any(file.read(tarfile.RECORDSIZE))
     except (tarfile.TarError, gzip.BadGzipFile, EOFError, zlib.error):
         is_whole = False
     if not is_whole:
         raise UserError(f"{path} is not a whole tar file. Copy it again.")
+    return samples
 
 
-def _sample_fields(parts: list[tuple[str, Any]], encoding: str | None) -> Fields | UserError:
+def sample_fields(path: Path, members: list[TarMember], encoding: str | None) -> Fields | UserError:
     described: Fields = {}
     own: Fields = {}
-    for ending, part in parts:
+    for member in members:
+        ending = PurePosixPath(member.name).name.partition(".")[2].lower()
+        part: Any = Clip(path, member=member) if member.text is None else member.text
         label = ending.rpartition(".")[0]
         is_named = label in _NAMED_PARTS
         if isinstance(part, Clip):

@@ -4,28 +4,58 @@ import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from utils.audio.own_codes import own_codes
-from utils.audio.recordings import Clip
-from utils.data.contexts import checked_codes
-from utils.data.processor import Processor
-from utils.errors import UserError
-from utils.prepare.code_cache import Codes, Encoders
-from utils.prepare.records import BadRow, Encoded, Record
-from utils.prepare.takes import Cutter, Take
+from ..audio.clips import own_codes
+from ..audio.codec import checked_codes
+from ..audio.recordings import Clip
+from ..errors import UserError
+from ..layouts.layout import Layout
+from .encoders import Codes, Encoders
+from .records import BadRow, Change, Encoded, Record, Take
 
+_MAX_DELAY = 0.04  # seconds: a copy also falls elsewhere between the codec's frames
 _BATCH_TAKES = 64
 _BATCH_SECONDS = 30.0
-
 _Part = tuple[Record, list[Take]]  # a row, or the two of a pair
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cutter:
+    """What is encoded of a recording: the whole or its windows, and perhaps copies at other speeds and levels."""
+
+    window_seconds: float | None
+    augment_copies: int
+    augment_speed: float
+    augment_gain_db: float
+    seed: int
+
+    def changes(self, split: str, number: int) -> list[Change | None]:
+        """Of the record with this number in its split. None stands for the recording as it is."""
+        if split != "train" or not self.augment_copies:
+            return [None]
+        draws = np.random.default_rng([self.seed, number]).uniform(-1, 1, (self.augment_copies, 3)).tolist()
+        return [
+            None,
+            *(Change(1 + s * self.augment_speed, g * self.augment_gain_db, abs(d) * _MAX_DELAY) for s, g, d in draws),
+        ]
+
+    def takes(self, clip: Clip, split: str, number: int) -> Iterator[tuple[Take, dict[str, Any]]]:
+        """Each with what its row's meta says of it."""
+        windows = clip.windows(self.window_seconds) if self.window_seconds else [clip]
+        for copy, change in enumerate(self.changes(split, number)):
+            for i, window in enumerate(windows):
+                meta: dict[str, Any] = {"start_seconds": i * self.window_seconds} if self.window_seconds else {}
+                if change:
+                    meta["augmented_copy"] = copy
+                yield Take(window, change), meta
 
 
 @dataclass(frozen=True)
 class AudioRows:
-    processor: Processor
-    sizes: list[int]  # of the streams' codebooks
+    layout: Layout
     cutter: Cutter
     encoders: Encoders
 
@@ -34,13 +64,17 @@ class AudioRows:
     ) -> Iterator[list[Encoded] | BadRow]:
         """In order. `draft` holds the codec."""
         parts, ahead = itertools.tee(self._parts(records, split))
-        codes = self.encoders.encode(_batches(ahead), draft, cache, self.sizes)
+        codes = self.encoders.encode(_batches(ahead), draft, cache / f"{split}.jsonl", self._sizes)
         for record, takes in parts:
             sides = list(itertools.islice(codes, len(takes)))
             try:
                 yield [self._row(record, take, side) for take, side in zip(takes, sides, strict=True)]
             except UserError as error:
                 yield BadRow(record.origin, str(error))
+
+    @property
+    def _sizes(self) -> list[int]:
+        return list(self.layout.shape.audio_streams.values())
 
     def _parts(self, records: Iterable[Record], split: str) -> Iterator[_Part]:
         for number, record in enumerate(records):
@@ -55,23 +89,19 @@ class AudioRows:
         assert isinstance(record.prompt, str)
         if codes.problem:
             raise UserError(codes.problem)
-        codec, clip = self.processor.codec, take.clip
+        codec, clip = self.layout.processor.codec, take.clip
         meta = record.meta | {"text": record.prompt, "file_name": clip.name}
-        context, frames = np.split(codes.frames, [codes.n_context])
-        prompt = self.processor.recordings_prompt(record.prompt, meta, record.context, context)
+        context, frames = np.split(np.array(codes.frames, np.int64).reshape(-1, len(self._sizes)), [codes.n_context])
+        prompt = self.layout.prompt_ids(record.prompt, meta, record.context, context)
         own = own_codes(clip, codec.fingerprint) if codec and not take.change else None
-        is_cut = bool(own and own.is_cut)  # such a row scores no end
-        if own and own.frames.shape[1] < len(self.sizes):
+        if own and own.frames.shape[1] < len(self._sizes):
             raise UserError(f"{clip} is a sample of only {own.frames.shape[1]} streams. Make its pairs with rank.py.")
         if own:
-            frames = checked_codes(own.frames, clip, codec, self.sizes)
+            frames = checked_codes(own.frames, clip, codec, self._sizes)
         elif codec:
             frames = codec.align(frames, prompt)
-        if speech := self.processor.flattened:
-            ids = np.array(prompt + speech.flatten(frames)[: -1 if is_cut else None])
-            return Encoded(ids, meta, spans=np.array([[len(prompt), len(ids)]]))
-        spans = np.array([[len(context), len(context) + max(1, len(frames) - is_cut)]])
-        return Encoded(np.vstack([context, frames]), meta, prompt, spans, clip.path, record.cover_of)
+        row = self.layout.stored_row(prompt, context, frames, is_cut=bool(own and own.is_cut))
+        return Encoded(row.frames, meta, row.prompt, row.spans, clip.path, record.cover_of)
 
 
 def _batches(parts: Iterable[_Part]) -> Iterator[list[Take]]:

@@ -1,30 +1,40 @@
-"""The part of the input that a tokenizer or a codec is fitted to."""
+"""Fit a codec to the input, and choose the part of it that a tokenizer is fitted to."""
 
 import itertools
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
 import funcy
 import numpy as np
 
-from utils.audio.recordings import Clip
-from utils.data.chat import Conversation
-from utils.data.omissions import THOUGHT_END, THOUGHT_START
-from utils.data.template import THOUGHT
-from utils.data.tokenizer import fit_tokenizer
-from utils.errors import UserError
-from utils.prepare.records import Document
-from utils.prepare.report import Report
-from utils.prepare.survey import Survey
-from utils.prepare.takes import Cutter, Take
-from utils.prepare.text_file import pieces_of_document
-from utils.progress_bar import progress_bar
+from ..audio.aligned_codec import AlignedCodec
+from ..audio.codec import Codec
+from ..audio.codec_table import fetch_codec
+from ..audio.mel_codec import MelCodec
+from ..audio.recordings import Clip
+from ..audio.wrapping_codecs import LEVEL_DB, SILENCE_DB, LevelledCodec, SemanticCodec
+from ..errors import UserError
+from ..resuming import progress_bar
+from ..text.chat import THOUGHT_END, THOUGHT_START
+from ..text.template import THOUGHT, Conversation
+from ..text.tokenizer import Tokenizer, fit_tokenizer
+from .audio_rows import Cutter
+from .records import Document, Record, Take
+from .report import Report
+from .survey import Survey
+from .text_rows import pieces_of_document
 
 SAMPLE_SECONDS = 30.0  # windows in which long recordings are fitted to, and played back
 _MAX_CODEC_CLIPS = 20_000
 _MAX_BPE_CHARACTERS = 100_000_000
 _READ_TOGETHER = 32
+_LEAST_SENTENCES = 20  # to tell transcripts by
+_SPEECH_RATES = (3, 30)  # characters a second
+_LEAST_CORRELATION = 0.6  # of a prompt's length with its clip's
+_ENGLISH = {"the", "and", "of", "you", "that", "it", "with", "his", "had", "this"}  # about a sixth of its words
+_LEAST_ENGLISH = 0.05
 
 
 def texts_to_fit(survey: Survey, kind: str, encoding: str | None, chat_template: str | None) -> Iterator[str]:
@@ -83,3 +93,75 @@ def clips_to_fit(survey: Survey, cutter: Cutter, report: Report, sample_rate: in
         yield from ((waves[i], takes[i][1]) for i in some if i in waves)
     if not n_read:
         raise UserError("No training recording can be decoded. Check the files.")
+
+
+def holds_transcripts(survey: Survey) -> bool:
+    """Whether the prompts are what is said. Unlike captions, those grow with their clips, at a voice's rate."""
+    sizes = [
+        (len(one.prompt), one.sides[-1].seconds) for one in _some_records(survey) if isinstance(one.sides[-1], Clip)
+    ]
+    n_characters, seconds = np.array(sizes).reshape(-1, 2).T
+    if len(sizes) < _LEAST_SENTENCES or not (
+        seconds.all() and n_characters.all() and n_characters.std() * seconds.std()
+    ):
+        return False
+    is_at_a_voices_rate = _SPEECH_RATES[0] <= np.median(n_characters / seconds) <= _SPEECH_RATES[1]
+    return bool(is_at_a_voices_rate and np.corrcoef(n_characters, seconds)[0, 1] > _LEAST_CORRELATION)
+
+
+def tokenizer_for_speech(survey: Survey, has_language: bool) -> str:
+    """Phonemes of the wrong language would be worse than letters."""
+    words = re.findall(r"\w+", " ".join(str(record.prompt) for record in _some_records(survey)).lower())
+    if has_language or sum(word in _ENGLISH for word in words) > _LEAST_ENGLISH * len(words):
+        print("The prompts are transcripts, so they are read as phonemes. --tokenizer=bytes keeps their spelling.")
+        return "phonemes"
+    print("The prompts are transcripts, and don't look like English. Add --language, and they are read as phonemes.")
+    return "bytes"
+
+
+def _some_records(survey: Survey) -> Iterator[Record]:
+    return itertools.islice(survey.records("train"), 0, None, 1 + survey.count("train") // 2000)
+
+
+def new_codec(
+    survey: Survey,
+    clips: Callable[[int], Iterable[tuple[np.ndarray, str]]],
+    tokenizer: Tokenizer,
+    *,
+    codec: str,
+    coarse_n_codebooks: int,
+    sample_rate: int | None,
+    codebook_size: int,
+    parallel_codebooks: bool,
+    semantic_model: str | None,
+    semantic_layer: int,
+    semantic_codebook_size: int | None,
+    normalize_level: bool,
+    trim_silence: bool,
+    align: bool,
+    seed: int,
+) -> Codec:
+    """`clips` is `clips_to_fit`, at a sample rate."""
+    if 0 in survey.sample_rates:
+        raise UserError("The input mixes recordings and .npy codes. Name the codes' codec with --like, or part them.")
+    n_streams = coarse_n_codebooks + (semantic_model is None)
+    if n_streams == 0:
+        raise UserError("semantic_model needs coarse_n_codebooks of 1 or more. A trainer can still leave them out.")
+
+    def waves(rate: int) -> Iterable[np.ndarray]:
+        return (wave for wave, _ in clips(rate))
+
+    made: Codec
+    if codec == "mel":
+        rate = sample_rate or min(survey.sample_rates.most_common(1)[0][0], 24_000)
+        made = MelCodec.fit(waves(rate), rate, n_streams, codebook_size, seed, parallel_codebooks)
+    else:
+        made = fetch_codec(codec, n_streams)
+    if semantic_model:
+        made = SemanticCodec.fit(made, semantic_model, semantic_layer, semantic_codebook_size or 256, waves, seed)
+    if normalize_level or trim_silence:
+        made = LevelledCodec(made, LEVEL_DB if normalize_level else None, SILENCE_DB if trim_silence else None)
+    if align:
+        said = ((wave, tokenizer.encode_start(text)) for wave, text in clips(made.sample_rate))
+        made = AlignedCodec.fit(made, said, tokenizer.size)
+    return made

@@ -1,31 +1,36 @@
-"""Find the files that `input` names, and tell which of a folder's files hold its rows."""
+"""Find the files that `input` names: those that hold its rows, and the transcripts of recordings that none lists."""
 
 import glob
 import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 import funcy
 
-from utils.audio.recordings import AUDIO_SUFFIXES
-from utils.data.folder import is_data_folder
-from utils.errors import UserError
-from utils.files import read_json
-from utils.hub import is_hub_id
-from utils.prepare.clip_lists import form_of_list
-from utils.prepare.hub_input import fetch_data_set
-from utils.prepare.report import Report
-from utils.prepare.split_names import SPLITS, common_folder, names_below, split_mentioned, splits_by_name
-from utils.prepare.tables import TABLE_SUFFIXES, TAR_SUFFIXES, suffix_of
-from utils.prepare.transcripts import Transcripts, is_second_microphone
+from ..audio.recordings import AUDIO_SUFFIXES
+from ..data.folder import is_data_folder
+from ..data.tables import TABLE_SUFFIXES, TAR_SUFFIXES, suffix_of
+from ..errors import UserError, require
+from ..files import read_json
+from ..hub import is_hub_id
+from ..text.reading import open_text
+from .recording_lists import form_of_list
+from .report import Report
+from .splits import SPLITS, common_folder, names_below, split_mentioned, splits_by_name
 
 _TEXT_SUFFIXES = (".txt", ".text", ".md")
 _ABOUT_THE_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict", "state")
 _MAX_LISTS = 50  # more tables than this beside recordings are about single recordings
 _PASSED_OVER = "passed over {n} other files (the first: {first})"
 _SECOND_MICROPHONE = "passed over {n} recordings by a second microphone (the first: {first})"
+_ENDINGS = (".txt", ".normalized.txt", ".original.txt", ".lab")  # the first that is there counts
+_TEXT_FOLDERS = ("txt", "txts", "text", "texts", "transcripts", "transcriptions")
+_LIBRI_NAME = re.compile(r"(\d+)(-\d+-\d+|_\d+_\d+_\d+)")  # speaker, chapter, and the place in it
+_MICROPHONE = re.compile(r"_mic[12]$")
 
 
 @dataclass(frozen=True)
@@ -90,7 +95,7 @@ class _Finder:
             return self._choose(name, funcy.ldistinct(files), place)
         name = place.partition(":")[0]
         if is_hub_id(name) and suffix_of(Path(name)) not in (*TABLE_SUFFIXES, *TAR_SUFFIXES, *_TEXT_SUFFIXES):
-            splits = fetch_data_set(place)
+            splits = _fetch_data_set(place)
             return Input(
                 Path(name).name, list(splits), {file: [split_mentioned(own) or ""] for file, own in splits.items()}
             )
@@ -178,3 +183,101 @@ def _walk(folder: Path) -> Iterator[Path]:
             yield path
         elif not is_data_folder(path):
             yield from _walk(path)
+
+
+def _fetch_data_set(spec: str) -> dict[Path, str]:
+    """`owner/name`, perhaps with `:CONFIG` and `:SPLIT+SPLIT`. Return its Arrow files, each with its split."""
+    name, _, rest = spec.partition(":")
+    config, _, wanted = rest.partition(":")
+    datasets = require("datasets", f"There is no file or folder at {spec}, and a data set from the hub")
+    try:
+        splits = datasets.load_dataset(name, config or None)
+    except Exception as error:  # it raises its own classes, and those of the hub's client and its HTTP library
+        cause = " ".join(str(error).split())
+        raise UserError(
+            f"There is no file or folder at {spec}, and no such data set can be loaded ({cause:.300}). "
+            "Check --input. A data set's configuration is named as owner/name:CONFIG."
+        ) from None
+    chosen = wanted.split("+") if wanted else list(splits)
+    trained_on = [split for split in chosen if split_mentioned(split) in (None, "train")]
+    if not set(chosen) <= set(splits) or (not wanted and len(trained_on) > 1):  # they may well hold the same rows
+        raise UserError(f"{name} has the splits {', '.join(splits)}. Choose, as --input={name}:{config}:SPLIT+SPLIT.")
+    return {Path(file["filename"]): split for split in chosen for file in splits[split].cache_files}
+
+
+class Found(NamedTuple):
+    files: list[Path]  # the one to read, then its other forms
+    speaker: str | None = None
+    key: str | None = None  # of its line, in a file for a whole chapter
+
+
+class _Listing(NamedTuple):
+    paths: dict[str, Path]  # by lower-case name
+    chapters: list[Path]
+
+
+class Transcripts:
+    """Beside their recordings, or as LibriSpeech, LibriTTS and VCTK have them."""
+
+    def __init__(self, encoding: str | None) -> None:
+        self._encoding = encoding
+        self._listing = lru_cache(16)(_listing)
+        self._lines = lru_cache(4)(self._read_chapter)
+
+    def find(self, recording: Path) -> Found | None:
+        stem = recording.stem.lower()
+        libri_name = _LIBRI_NAME.fullmatch(stem)
+        speaker = libri_name[1] if libri_name else None
+        if files := self._named(recording.parent, stem) or self._named(recording.parent, recording.name.lower()):
+            return Found(files, speaker)
+        for chapter in self._listing(recording.parent).chapters:
+            if stem in self._lines(chapter):
+                return Found([chapter], speaker, stem)
+        return self._in_a_folder_of_texts(recording.absolute().parent, _MICROPHONE.sub("", stem))
+
+    def read(self, found: Found) -> str:
+        if found.key:
+            return self._lines(found.files[0])[found.key]
+        with open_text(found.files[0], self._encoding) as file:
+            return _plain(file.read(), found.files[0]).strip()
+
+    def lines_without_a_recording(self, chapter: Path) -> list[str]:
+        names = self._listing(chapter.parent).paths
+        return [key for key in self._lines(chapter) if not any(key + suffix in names for suffix in AUDIO_SUFFIXES)]
+
+    def _in_a_folder_of_texts(self, folder: Path, stem: str) -> Found | None:
+        """txt/a.txt for wavs/a.wav, or txt/speaker/a.txt for wavs/speaker/a.wav."""
+        for root, speaker in ((folder.parent, None), (folder.parent.parent, folder.name)):
+            for texts in filter(None, map(self._listing(root).paths.get, _TEXT_FOLDERS)):
+                if files := self._named(texts / speaker if speaker else texts, stem):
+                    return Found(files, speaker if stem.startswith(f"{speaker}_".lower()) else None)
+        return None
+
+    def _named(self, folder: Path, stem: str) -> list[Path]:
+        paths = self._listing(folder).paths
+        return [paths[stem + ending] for ending in _ENDINGS if stem + ending in paths]
+
+    def _read_chapter(self, path: Path) -> dict[str, str]:
+        with open_text(path, self._encoding) as file:
+            lines = [line.split(maxsplit=1) for line in _plain(file.read(), path).split("\n") if line.strip()]
+        return {key.lower(): "".join(text).strip() for key, *text in lines}
+
+
+def is_second_microphone(recording: Path, recordings: set[Path]) -> bool:
+    """VCTK has each sentence twice."""
+    stem = recording.stem
+    return stem.lower().endswith("_mic2") and recording.with_stem(f"{stem[:-1]}1") in recordings
+
+
+def _listing(folder: Path) -> _Listing:
+    try:
+        paths = {path.name.lower(): path for path in sorted(folder.iterdir())}
+    except OSError:  # no folder, or someone else's
+        paths = {}
+    return _Listing(paths, [path for name, path in paths.items() if re.fullmatch(r"[^.].*\.trans\.txt", name)])
+
+
+def _plain(text: str, path: Path) -> str:
+    if "\0" in text:
+        raise UserError(f"{path} holds zero bytes, so it isn't plain text. For UTF-16, add --encoding=utf-16.")
+    return text

@@ -9,12 +9,13 @@ from typing import Any
 
 import funcy
 
-from utils.data.folder import TEST_FOLDER, Data, hash_shards, holds_test_rows, open_data
-from utils.data.links import NONE, read_originals
-from utils.data.tokenizer import Tokenizer
-from utils.errors import UserError
-from utils.prepare.records import BadRow, Encoded, Record, Stored
-from utils.prepare.report import Report
+from ..data.conditioning import NONE, read_originals
+from ..data.folder import TEST_FOLDER, Data, hash_shards, holds_test_rows, open_data
+from ..errors import UserError
+from ..layouts import layout_of_data
+from ..text.tokenizer import Tokenizer
+from .records import BadRow, Encoded, Record, Stored
+from .report import Report
 
 _Row = tuple[int, dict[str, Any]]  # its number and its meta
 
@@ -27,7 +28,9 @@ def open_prepared(folders: list[Path]) -> Data:
             f"{first.path} is prepared data already. Train on it with --data_dir, or see it with --inspect. "
             "For another tokenizer or split of text, prepare it again from its source."
         )
-    if published := next((data for data in (first, *others) if data.processor.speech_format), None):
+    if published := next(
+        (data for data in (first, *others) if layout_of_data(data.streams, data.processor).wraps_prompt), None
+    ):
         raise UserError(f"The prompts of {published.path} are laid out for one model. Prepare the recordings again.")
     for other in others:
         if _coding(other) != _coding(first):

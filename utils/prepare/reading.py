@@ -8,19 +8,18 @@ from pathlib import Path
 
 import funcy
 
-from utils.audio.recordings import AUDIO_SUFFIXES, Clip
-from utils.errors import UserError
-from utils.prepare.archives import read_tar, with_clips
-from utils.prepare.clip_lists import form_of_list, read_list
-from utils.prepare.fields import KNOWN_FIELDS, RECORDING_FIELDS, SYNONYMS, text_of
-from utils.prepare.inputs import Input
-from utils.prepare.records import BadRow, Document, Record
-from utils.prepare.report import Report
-from utils.prepare.split_names import split_mentioned
-from utils.prepare.table_layouts import lacks_a_prompt, records_of
-from utils.prepare.tables import COLUMNAR_SUFFIXES, TABLE_SUFFIXES, TAR_SUFFIXES, Fields, read_table, suffix_of
-from utils.prepare.text_file import measure_text_file
-from utils.prepare.transcripts import Transcripts
+from ..audio.recordings import AUDIO_SUFFIXES, Clip
+from ..data.tables import COLUMNAR_SUFFIXES, TABLE_SUFFIXES, TAR_SUFFIXES, read_table, suffix_of
+from ..errors import UserError
+from ..text.reading import Fields, text_of
+from .archives import read_tar, with_clips
+from .inputs import Input, Transcripts
+from .recording_lists import form_of_list, read_list
+from .records import KNOWN_FIELDS, RECORDING_FIELDS, SYNONYMS, BadRow, Document, Record
+from .report import Report
+from .row_forms import lacks_a_prompt, records_of
+from .splits import split_mentioned
+from .text_rows import measure_text_file
 
 _UNREAD_SUFFIXES = (".xlsx", ".xls", ".docx", ".pdf", ".zip", ".bz2", ".xz", ".zst", ".bin")
 _UNLISTED = "passed over {n} recordings that no metadata file lists (the first: {first})"

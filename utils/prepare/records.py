@@ -1,15 +1,34 @@
-"""The one form that every kind of input is brought to."""
+"""The one form that every kind of input is brought to, and the names that a row's fields go by."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from utils.audio.recordings import Clip
-from utils.data.chat import Conversation
-from utils.data.contexts import Context
+from ..audio.recordings import Clip, read_recording, resample
+from ..data.contexts import Context
+from ..errors import UserError
+from ..text.messages import DIALOGUE_MARKER
+from ..text.reading import Fields, field_name, text_of
+from ..text.template import Conversation
+
+CONVERSATIONS = ("messages", "conversations", "conversation")
+QUESTIONS = ("instruction", "question")
+REPLIES = ("completion", "response", "output", "answer")
+CANDIDATES = ("responses", "completions", "candidates")
+# Other names for our fields, in a row that lacks ours. They hold for preparing and for prompts, in any container.
+SYNONYMS = {"preferred_output": "chosen", "non_preferred_output": "rejected"}
+KNOWN_FIELDS = (  # in `columns`, these are our side
+    *("prompt", "chosen", "rejected", "chosen_audio", "rejected_audio", "file_name", "text", "system", "input"),
+    *("history", "label", "score", "scores", "split", "dataset", *CONVERSATIONS, *QUESTIONS, *REPLIES, *CANDIDATES),
+    *("cover_of", *Context._fields),
+)
+RECORDING_FIELDS = ("audio_filepath", "audio_file", "wav_filename", "transcription", "transcript")  # mark a header too
+# Users' files often mean other things by these, so in `columns` they are ours only opposite a name that isn't.
+_OPTIONAL_FIELDS = ("speaker", "offset", "duration", "tools", "chat_template_kwargs")
 
 
 class Document(NamedTuple):
@@ -18,10 +37,6 @@ class Document(NamedTuple):
     text: str | Path
     start: int = 0
     stop: int = 0
-
-
-class Opening(str):
-    """The start that two whole texts share. It is no one's turn."""
 
 
 class Sampled(NamedTuple):
@@ -108,3 +123,73 @@ class Encoded(NamedTuple):
 class BadRow(NamedTuple):
     origin: str
     problem: str
+
+
+def as_replies(record: Record | BadRow) -> Record | BadRow:
+    """A document that is a whole dialogue -> its first question, and the turns after that."""
+    if isinstance(record, Record) and isinstance(side := record.sides[0], Document) and isinstance(side.text, str):
+        question, marker, rest = side.text.partition("\nAssistant:")
+        if marker and DIALOGUE_MARKER.match(question):
+            return replace(record, prompt=question + marker, sides=(rest,))
+    return record
+
+
+class Change(NamedTuple):
+    speed: float
+    gain_db: float
+    delay: float
+
+
+class Take(NamedTuple):
+    """One row's sound."""
+
+    clip: Clip
+    change: Change | None = None
+    context: Context | None = None
+
+    def read(self, sample_rate: int) -> np.ndarray:
+        wave = read_recording(self.clip, sample_rate)
+        if self.change is None:
+            return wave
+        wave = resample(wave, sample_rate * self.change.speed, sample_rate)
+        peak = np.abs(wave).max(initial=1e-9)
+        gain = min(10 ** (self.change.gain_db / 20), max(1, 1 / peak))  # never into clipping
+        return np.pad(wave * np.float32(gain), (1 + int(self.change.delay * sample_rate), 0))
+
+
+def renames_of(columns: dict[str, str] | None, known: Collection[str] = KNOWN_FIELDS) -> dict[str, str]:
+    """Their name -> ours. Each entry may be written either way round, unless both names are ours."""
+    optional = _OPTIONAL_FIELDS if known is KNOWN_FIELDS else ()
+    renames: dict[str, str] = {}
+    for left, right in ((field_name(left), field_name(right)) for left, right in (columns or {}).items()):
+        ours = known if left in known or right in known else optional
+        if left not in ours and right not in ours:
+            listed = ", ".join([*known, *optional])
+            raise UserError(f"columns: neither '{left}' nor '{right}' is one of {listed}. Correct it.")
+        renames |= {right: left} if left in ours else {left: right}
+    return renames
+
+
+def first_of(fields: Fields, names: tuple[str, ...]) -> str:
+    return next((name for name in names if name in fields), "")
+
+
+def with_tags(text: str, tags: Any) -> str:
+    """A recording's prompt: `[tag, tag]`, and its text on the next line. `tags` is a list, or one text."""
+    listed = [text_of(tag, "tags").strip() for tag in (tags if isinstance(tags, list) else [tags]) if tag is not None]
+    heading = f"[{', '.join(filter(None, listed))}]" if any(listed) else ""
+    return "\n".join(filter(None, [heading, text_of(text, "text")]))
+
+
+def number_of(value: Any, name: str) -> float:
+    try:
+        if math.isfinite(number := float(value)):
+            return number
+    except (TypeError, ValueError):
+        pass
+    raise UserError(f"the {name} {value!r:.40} is not a number. Write it like 0.5, with a point.")
+
+
+def path_of(value: Any, folder: Path) -> Path | None:
+    name = "" if value is None else str(value).strip().replace("\\", "/")
+    return folder / name if name else None

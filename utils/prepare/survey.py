@@ -3,27 +3,26 @@
 import hashlib
 import json
 import os
-import pickle
-import tempfile
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from typing import IO
 
 import funcy
 import numpy as np
 
-from utils.audio.recordings import Clip, measure
-from utils.data.links import NONE
-from utils.errors import UserError
-from utils.prepare.placement import CODES, LEFT_OUT, TEST, TRAIN, UNSTATED, VAL, Placement
-from utils.prepare.records import BadRow, Document, Record, Sampled, Side, Span, Stored
-from utils.prepare.report import Report
-from utils.prepare.splitting import first_with_the_same, pair_by_score
-from utils.progress_bar import progress_bar
+from ..audio.recordings import Clip, measure
+from ..data.conditioning import NONE
+from ..errors import UserError
+from ..files import Spool
+from ..preference.pairing import pair_by_score
+from ..resuming import progress_bar
+from ..text.reading import field_name
+from .records import BadRow, Document, Record, Sampled, Side, Span, Stored
+from .report import Report
+from .splits import CODES, LEFT_OUT, TEST, TRAIN, UNSTATED, VAL, Placement, first_with_the_same
 
 _MIN_TEXT_FILES = 100  # of fewer, the end of each is held out
 _FEW_PROMPTS = 5
@@ -36,13 +35,13 @@ _SHORTEST_SENTENCE = 16  # characters
 class Survey:
     """Records wait in a temporary file, so that later passes needn't parse the input again, nor hold it."""
 
-    def __init__(self, report: Report, group_by: str | None, window_seconds: float | None) -> None:
+    def __init__(self, report: Report, *, group_by: str | None = None, window_seconds: float | None = None) -> None:
         self._report = report
-        self._group_by = group_by
+        self._group_by = group_by and field_name(group_by)
         self._window_seconds = window_seconds
         self._measure = lru_cache(1)(measure)  # the spans of one file follow each other
-        self._spool: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
-        self._offsets = array("q")  # of each record in the spool
+        self._spool = Spool()
+        self._kept = array("q")  # their places in the spool
         self._placement = Placement()
         self._contents = array("Q")  # a hash of each record's prompt and sides
         self._text_files: list[int] = []  # their places among the records
@@ -59,7 +58,7 @@ class Survey:
         """Read one input."""
         candidates: dict[int, list[tuple[float, int]]] = {}  # by prompt: score and place in the spool
         has_splits = None
-        first_place, untranscribed = len(self._offsets), list[int]()
+        first_place, untranscribed = len(self._kept), list[int]()
         for record in progress_bar(records, f"checking {name}", "rows"):
             if isinstance(record, BadRow):
                 self._report.bad(record)
@@ -78,17 +77,17 @@ class Survey:
             if reason := _reason_to_drop(record):
                 self._report.drop(reason, record.origin)
             elif record.score is None:
-                place = len(self._offsets)
+                place = len(self._kept)
                 self._keep(record)
-                if isinstance(record.sides[0], Clip) and not record.prompt and place < len(self._offsets):
+                if isinstance(record.sides[0], Clip) and not record.prompt and place < len(self._kept):
                     untranscribed.append(place)
             else:
                 key = _hash(json.dumps([record.prompt, record.split, record.meta["dataset"]]))
-                candidates.setdefault(key, []).append((record.score, self._store(record)))
+                candidates.setdefault(key, []).append((record.score, self._spool.add(record)))
         for scored in candidates.values():
             self._pair(scored)
 
-        if len(untranscribed) < len(self._offsets) - first_place:
+        if len(untranscribed) < len(self._kept) - first_place:
             remedy = (
                 "Add it. Recordings that are meant to have none go in an input of their own: --input=a=PATH,b=PATH."
             )
@@ -138,11 +137,11 @@ class Survey:
 
     def records(self, split: str) -> Iterator[Record]:
         """In input order."""
-        for offset, code in zip(self._offsets, self._placement.splits, strict=True):
+        for offset, code in zip(self._kept, self._placement.splits, strict=True):
             if code == CODES[split]:
-                yield self._load(offset)
+                yield self._spool[offset]
             elif code == UNSTATED and split != "test":
-                record = self._load(offset)
+                record = self._spool[offset]
                 (whole,) = record.sides
                 assert isinstance(whole, Document)
                 cut = max(1, int(whole.stop * (1 - self._val_fraction)))
@@ -150,18 +149,15 @@ class Survey:
                 if part.stop > part.start:
                     yield replace(record, sides=(part,))
 
-    def close(self) -> None:
-        self._spool.close()
-
     def _refuse(self, places: list[int], problem: str) -> None:
         for place in places:
-            self._report.bad(BadRow(self._load(self._offsets[place]).origin, problem))
+            self._report.bad(BadRow(self._spool[self._kept[place]].origin, problem))
             self._placement.splits[place] = LEFT_OUT
 
     def _drop_copies(self, split: str, among: tuple[int, ...]) -> None:
         codes, contents = self._placement.codes, np.array(self._contents)
         for place in np.flatnonzero(np.isin(contents, contents[codes == CODES[split]]) & np.isin(codes, among)):
-            self._report.drop(f"a copy of a {split} row", self._load(self._offsets[place]).origin)
+            self._report.drop(f"a copy of a {split} row", self._spool[self._kept[place]].origin)
             codes[place] = LEFT_OUT
 
     def _name_unheard_prompts(self) -> None:
@@ -175,11 +171,11 @@ class Survey:
 
     def _originals(self) -> np.ndarray:
         """For each record, the place of the one that it is a cover of."""
-        originals = np.full(len(self._offsets), NONE)
+        originals = np.full(len(self._kept), NONE)
         sets, splits = self._placement.datasets, self._placement.splits
         places = {key: place for place, key in enumerate(zip(self._files, sets, strict=True))} if self.covers else {}
         for place in self.covers:
-            cover = self._load(self._offsets[place])
+            cover = self._spool[self._kept[place]]
             originals[place] = original = places.get((_hash(os.path.abspath(cover.cover_of or "")), sets[place]), place)
             if original == place:
                 raise UserError(
@@ -226,11 +222,11 @@ class Survey:
         if len(record.sides) == 2 and record.sides[0] == record.sides[1]:
             self._report.drop("identical sides", record.origin)
             return
-        side, offset = record.sides[0], self._store(record)
+        side, offset, said = record.sides[0], self._spool.add(record), repr((record.prompt, record.sides))
         is_text_file = isinstance(side, Document) and not isinstance(side.text, str)
         if is_text_file:
-            self._text_files.append(len(self._offsets))
-        self.n_characters += side.stop if isinstance(side, Document) and is_text_file else self._spool.tell() - offset
+            self._text_files.append(len(self._kept))
+        self.n_characters += side.stop if isinstance(side, Document) and is_text_file else len(said)
         topic = str(record.meta[self._group_by]).strip() if self._group_by in record.meta else record.topic
         if self._group_by == "file_name" and isinstance(side, Clip | Stored):
             topic = str(side if isinstance(side, Clip) else side.path)
@@ -238,39 +234,32 @@ class Survey:
         if record.kind == "recordings" and isinstance(side, Clip):
             self._clips.append(_hash(repr((_as_found(side), record.context, record.meta["dataset"]))))
         if record.cover_of:
-            self.covers.append(len(self._offsets))
+            self.covers.append(len(self._kept))
         is_linked = len(record.sides) == 2 or isinstance(side, Clip)
         sides = [_hash(repr(_as_found(one))) for one in record.sides]
         self._contents.append(_hash(repr((record.prompt, record.context, sides))))
         dataset = self.datasets.setdefault(record.meta["dataset"], len(self.datasets))
-        self._placement.add(record.split, dataset, _hash(topic or f"\0{len(self._offsets)}"), sides * is_linked)
-        self._offsets.append(offset)
+        self._placement.add(record.split, dataset, _hash(topic or f"\0{len(self._kept)}"), sides * is_linked)
+        self._kept.append(offset)
 
     def _pair(self, scored: list[tuple[float, int]]) -> None:
-        repeats: dict[str, list[tuple[float, int]]] = funcy.group_by(lambda one: repr(self._load(one[1]).sides), scored)
+        repeats: dict[str, list[tuple[float, int]]] = funcy.group_by(
+            lambda one: repr(self._spool[one[1]].sides), scored
+        )
         for _, offset in funcy.cat(same[1:] for same in repeats.values()):
             self._report.drop(
-                "a reply that its prompt has already, which gets their mean score", self._load(offset).origin
+                "a reply that its prompt has already, which gets their mean score", self._spool[offset].origin
             )
         scored = [(sum(score for score, _ in same) / len(same), same[0][1]) for same in repeats.values()]
         left_over = {offset for _, offset in scored}
-        for places in pair_by_score([score for score, _ in scored]):
+        for places in pair_by_score(np.array([score for score, _ in scored]), range(len(scored))):
             (high, better), (low, worse) = (scored[i] for i in places)
             left_over -= {better, worse}
-            chosen, rejected = self._load(better), self._load(worse)
+            chosen, rejected = self._spool[better], self._spool[worse]
             meta = chosen.meta | {"chosen_score": high, "rejected_score": low}
             self._keep(replace(chosen, sides=rejected.sides + chosen.sides, meta=meta, score=None))
         for offset in sorted(left_over):
-            self._report.drop("left over, with no partner of another score for its prompt", self._load(offset).origin)
-
-    def _store(self, record: Record) -> int:
-        offset = self._spool.seek(0, 2)
-        pickle.dump(record, self._spool)
-        return offset
-
-    def _load(self, offset: int) -> Record:
-        self._spool.seek(offset)
-        return pickle.load(self._spool)
+            self._report.drop("left over, with no partner of another score for its prompt", self._spool[offset].origin)
 
 
 def _reason_to_drop(record: Record) -> str | None:

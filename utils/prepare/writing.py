@@ -12,19 +12,18 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from utils.audio.codec import Codec
-from utils.audio.recordings import Clip, read_recording, write_wav
-from utils.data.folder import RESUMABLE, Target, new_data_folder, remove_test_rows, test_target
-from utils.data.processor import Processor
-from utils.data.row_layout import Streams
-from utils.data.shards import INDEX, SUFFIXES, SplitWriter, file_names, id_dtype
-from utils.errors import UserError
-from utils.prepare.fitting import SAMPLE_SECONDS
-from utils.prepare.inspection import length_bias
-from utils.prepare.records import BadRow, Encoded, Record
-from utils.prepare.report import Report
-from utils.prepare.survey import Survey
-from utils.progress_bar import progress_bar
+from ..audio.codec import Codec
+from ..audio.recordings import Clip, read_recording, write_wav
+from ..data.batch import Streams
+from ..data.folder import RESUMABLE, Target, new_data_folder, remove_test_rows, test_target
+from ..data.processor import Processor
+from ..data.shards import INDEX, SUFFIXES, SplitWriter, file_names, id_dtype
+from ..errors import UserError
+from ..resuming import progress_bar
+from .fitting import SAMPLE_SECONDS
+from .records import BadRow, Encoded, Record
+from .report import Report, length_bias
+from .survey import Survey
 
 _KINDS = {"documents": "corpus", "replies": "rows", "recordings": "rows"}
 _N_ROUND_TRIPS = 3

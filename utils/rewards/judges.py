@@ -13,19 +13,19 @@ from typing import Any, NamedTuple
 import funcy
 import torch
 
-from utils.audio.melodies import pitch_accuracy
-from utils.audio.recordings import Clip, read_at_own_rate
-from utils.errors import UserError
-from utils.files import fingerprint, hash_file
-from utils.rewards import settings as defaults
-from utils.rewards.flaws import flaw_of
-from utils.rewards.interfaces import Errors, Judge, Setup, need
-from utils.rewards.quality import predicted_quality
-from utils.rewards.samples import RECORDING_FIELDS, Sample
-from utils.rewards.text_models import reward_model
-from utils.rewards.voices import speaker_similarity
-from utils.rewards.words import character_errors, text_likelihood, word_errors
-from utils.users_code import load_function
+from ..audio.clips import with_audio
+from ..audio.codec import Codec
+from ..audio.melodies import pitch_accuracy
+from ..audio.recordings import Clip, read_at_own_rate
+from ..data.samples import RECORDING_FIELDS, Sample
+from ..errors import UserError, load_function
+from ..files import fingerprint, hash_file
+from . import settings as defaults
+from .judge import Errors, Judge, Setup, flaw_of, need
+from .quality import predicted_quality
+from .text_models import reward_model
+from .voices import speaker_similarity
+from .words import character_errors, text_likelihood, word_errors
 
 _MAX_ERROR_RATE = 4.0  # a recogniser that is stuck in a loop could give any rate
 _SAMPLES_AT_ONCE = 256  # whose audio is in memory
@@ -73,11 +73,12 @@ class Rewards:
         self,
         specs: list[str] | None,
         device: torch.device,
+        dtype: torch.dtype = torch.float32,
+        *,
         asr_choices: list[str] | None = None,
         whisper_seconds: float = defaults.whisper_seconds,
         language: str = defaults.language,
         max_silence_seconds: float = defaults.max_silence_seconds,
-        dtype: torch.dtype = torch.float32,
     ) -> None:
         parsed = parse_rewards(specs)
         is_read = any("whisper_seconds" in spec.kind.settings for spec in parsed.values())
@@ -92,16 +93,16 @@ class Rewards:
         self._judges = {name: spec.kind.build(spec.model, setup) for name, spec in parsed.items()}
         self.fingerprint = fingerprint([sources_of(specs), asr_choices, whisper_seconds, language, max_silence_seconds])
 
-    def score(self, samples: Sequence[Sample], folder: Path = Path()) -> list[Sample]:
+    def score(self, samples: Sequence[Sample], folder: Path = Path(), codec: Codec | None = None) -> list[Sample]:
         """The samples, each with its `reward`, and the other SCORE_FIELDS where they apply.
 
-        A clip is either `audio` and `sample_rate`, or a `file_name` that counts from `folder`.
+        A clip is `audio` and `sample_rate`, a `file_name` that counts from `folder`, or `codes` that `codec` plays.
         """
-        return funcy.lcat(self._score(chunk, folder) for chunk in funcy.chunks(_SAMPLES_AT_ONCE, samples))
+        return funcy.lcat(self._score(chunk, folder, codec) for chunk in funcy.chunks(_SAMPLES_AT_ONCE, samples))
 
-    def _score(self, samples: Sequence[Sample], folder: Path) -> list[Sample]:
+    def _score(self, samples: Sequence[Sample], folder: Path, codec: Codec | None) -> list[Sample]:
         samples = [funcy.omit(sample, ["flaw", "heard", "measures"]) for sample in samples]  # of an earlier scoring
-        opened = [_with_audio(sample, folder) for sample in samples]
+        opened = [_opened(one, folder) for one in with_audio(samples, None if "file_name" in samples[0] else codec)]
         columns = {name: judge(opened) for name, judge in self._judges.items()}
         return [
             funcy.omit(sample, ["audio", "sample_rate"])
@@ -182,7 +183,7 @@ def _as_reward(value: float | Errors) -> float:
     return value
 
 
-def _with_audio(sample: Sample, folder: Path) -> Sample:
+def _opened(sample: Sample, folder: Path) -> Sample:
     """A copy, in which judges may keep notes, and whose paths can be opened."""
     paths = {name: str(folder / sample[name]) for name in RECORDING_FIELDS if sample.get(name)}
     if "file_name" not in paths:

@@ -13,12 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from utils.errors import UserError
-from utils.extras import require
-from utils.files import read_json
-from utils.hub import transformers_folder
-from utils.rewards.interfaces import SAMPLE_RATE, Judge, Setup, wave_of
-from utils.rewards.samples import Sample
+from ..data.samples import Sample
+from ..errors import UserError, require
+from ..files import read_json
+from ..hub import transformers_folder
+from .judge import SAMPLE_RATE, Judge, Setup, wave_of
 
 _AXIS = "CE"
 _WINDOW = 10 * SAMPLE_RATE  # the most that it was trained on

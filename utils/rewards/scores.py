@@ -1,6 +1,5 @@
 """scores.jsonl, which is written as the scoring goes, and from which an interrupted one goes on."""
 
-import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -8,12 +7,12 @@ from typing import Any
 
 import funcy
 
-from utils.errors import UserError
-from utils.files import append_lines, check_format, fingerprint, hash_file, read_whole_lines, write_jsonl
-from utils.progress_bar import progress_bar
-from utils.rewards.judges import Rewards
-from utils.rewards.samples import RECORDING_FIELDS, SCORE_FIELDS, Sample
-from utils.train.ranks import Ranks
+from ..data.samples import RECORDING_FIELDS, SCORE_FIELDS, Sample
+from ..errors import UserError
+from ..files import check_format, fingerprint, hash_file
+from ..resuming import read_lines, work_off
+from ..train.ranks import Ranks
+from .judges import Rewards
 
 _FORMAT = 1
 Score = dict[str, Any]  # a row of scores.jsonl
@@ -22,41 +21,33 @@ Score = dict[str, Any]  # a row of scores.jsonl
 def score_into_file(
     path: Path, samples: Sequence[Sample], folder: Path, rewards: Rewards, batch_size: int, ranks: Ranks, reuse: bool
 ) -> list[Score]:
-    """Every rank calls this, and gets every score. The file's old rows stay until there is a new one to write."""
+    """Every rank calls this, and gets every score. New rows are appended to `path`, whose old ones stay."""
 
     def key(sample: Sample) -> str:
         files = (folder / sample[name] for name in RECORDING_FIELDS if sample.get(name))
         return fingerprint([rewards.fingerprint, sample, [file.is_file() and hash_file(file) for file in files]])
 
-    def still_true() -> list[Score]:
-        stored = zip(_read(path), samples, strict=False)
-        return [score for score, _ in funcy.takewhile(lambda row: row[0].get("scored") == key(row[1]), stored)]
+    def stored() -> dict[str, Score]:
+        rows = [row for row in read_lines(path) if "scored" in row]
+        check_format(path, max((row["format"] for row in rows), default=_FORMAT), _FORMAT)
+        return {row["scored"]: row for row in rows if reuse}
 
-    def score(places: range) -> tuple[list[Score], UserError | None]:
-        batch = [samples[i] for i in places]
-        scored, error = _score_up_to_a_fault(batch, folder, rewards)
-        rows = [
-            {"format": _FORMAT, **funcy.project(one, ["id", *SCORE_FIELDS]), "scored": key(sample)}
-            for one, sample in zip(scored, batch, strict=False)
-        ]
-        return rows, error
+    def score(places: list[int]) -> list[Score]:
+        scored, error = _score_up_to_a_fault([samples[i] for i in places], folder, rewards)
+        faults.extend(filter(None, [error]))
+        rows = zip(scored, places, strict=False)
+        return [{"format": _FORMAT, **funcy.project(one, ["id", *SCORE_FIELDS]), "scored": keys[i]} for one, i in rows]
 
-    scores = ranks.on_main(still_true) if reuse else []
-    if scores:
-        ranks.say(f"{len(scores):,} samples have their scores already; --overwrite=True scores them again")
-    n_reused = len(scores)
-    rounds = funcy.lchunks(ranks.size, funcy.chunks(batch_size, range(n_reused, len(samples))))
-    for batches in progress_bar(rounds, "scoring", "batches", disable=not ranks.is_main):
-        for new, error in ranks.map(score, batches):
-            if new and len(scores) == n_reused:
-                ranks.on_main(funcy.partial(write_jsonl, path, scores + new))
-            elif new:
-                ranks.on_main(funcy.partial(append_lines, path, new))
-            scores += new
-            if error:
-                kept = f" The {len(scores):,} scores before it are kept in {path}." if scores else ""
-                raise UserError(f"{error}{kept}")
-    return scores
+    keys, known, faults = ranks.on_main(lambda: funcy.lmap(key, samples)), ranks.on_main(stored), list[UserError]()
+    to_do = [i for i, key in enumerate(keys) if key not in known]
+    if len(to_do) < len(keys):
+        ranks.say(f"{len(keys) - len(to_do):,} samples have their scores already; --overwrite=True scores them again")
+    for rows in work_off(path, funcy.lchunks(batch_size, to_do), score, ranks, "scoring"):
+        known |= {row["scored"]: row for row in rows}
+        if error := funcy.first(funcy.cat(ranks.gather(faults))):
+            n_kept = sum(key in known for key in keys)
+            raise UserError(f"{error} The {n_kept:,} scores before it are kept in {path}." if n_kept else str(error))
+    return [known[key] for key in keys]
 
 
 def describe_scores(scores: Sequence[Score]) -> Iterator[str]:
@@ -82,15 +73,3 @@ def _score_up_to_a_fault(batch: list[Sample], folder: Path, rewards: Rewards) ->
             is_named = f"sample {sample['id']}" in str(error)
             return scored, error if is_named else UserError(f"The sample {sample['id']} can't be scored. {error}")
     return scored, None
-
-
-def _read(path: Path) -> Iterator[Score]:
-    """Up to the first damaged row: what follows is scored again."""
-    for line in read_whole_lines(path):
-        try:
-            score = json.loads(line)
-            version = score["format"]
-        except (ValueError, KeyError, TypeError):
-            return
-        check_format(path, version, _FORMAT)
-        yield score

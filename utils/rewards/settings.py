@@ -1,6 +1,6 @@
 """The rewards' settings, for scripts that use a reward on the side. They take them with `import *`."""
 
-from configurator import Positive
+from ..settings import Positive
 
 # reward
 reward: list[str] | None = None  # wer:MODEL, speaker, quality, file.py:function...; several as a*2,b*0.5

@@ -6,10 +6,10 @@ from typing import Any
 import funcy
 import torch
 
-from utils.errors import UserError
-from utils.hub import load_from_transformers
-from utils.rewards.interfaces import Judge, Setup, need
-from utils.rewards.samples import Sample
+from ..data.samples import Sample
+from ..errors import UserError
+from ..hub import load_from_transformers
+from .judge import Judge, Setup, need
 
 _BATCH_TOKENS = 4096
 

@@ -10,13 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from utils.audio.recordings import Clip, read_recording
-from utils.errors import UserError
-from utils.extras import require
-from utils.hub import load_from_transformers
-from utils.rewards.flaws import FRAME_SECONDS, frame_levels, silences
-from utils.rewards.interfaces import SAMPLE_RATE, Judge, Setup, wave_of
-from utils.rewards.samples import VOICE_FIELDS, Sample
+from ..audio.recordings import Clip, read_recording
+from ..data.samples import VOICE_FIELDS, Sample
+from ..errors import UserError, require
+from ..hub import load_from_transformers
+from .judge import FRAME_SECONDS, SAMPLE_RATE, Judge, Setup, frame_levels, silences, wave_of
 
 Embed = Callable[[Sequence[np.ndarray]], Tensor]  # waves at SAMPLE_RATE -> (clips, features) of length 1
 _N_FFT = 400

@@ -1,13 +1,15 @@
 """Checkpoints that are whole or absent, verified before use, and loadable on any layout of ranks."""
 
+import math
 import os
 import pickle
 import re
+import time
 import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import KW_ONLY, asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,11 +18,13 @@ import funcy
 import torch
 import torch.distributed.checkpoint as dcp
 
-from utils.errors import UserError
-from utils.files import check_format, checked, draft_of, fingerprint, hash_file, publish, read_json, remove, write_json
-from utils.train.progress import Progress
-from utils.train.ranks import Ranks
+from ..errors import UserError
+from ..files import check_format, checked, draft_of, fingerprint, hash_file, publish, read_json, remove, write_json
+from .ranks import Ranks
 
+_SPIKE_GRACE_STEPS = 300  # after the warm-up
+_FAST, _SLOW = 0.9, 0.99
+_STEPS_TO_DOUBLE_SCALE = 200
 _FORMAT = 1
 _STATE = "state.json"
 _METADATA_CLASSES = re.compile(
@@ -28,6 +32,60 @@ _METADATA_CLASSES = re.compile(
     r"|StorageMeta|_MEM_FORMAT_ENCODING)|filesystem:_StorageInfo)|torch:(Size|float32)"
     r"|torch\.serialization:_get_layout|pathlib(\._local)?:PosixPath"
 )
+
+
+@dataclass
+class Progress:
+    """All that a checkpoint holds besides tensors. The data position and the random state follow from these counts."""
+
+    iter: int = 0  # steps made
+    n_tokens: int = 0
+    n_cropped_tokens: int = 0
+    best_loss: float | None = None
+    best_iter: int | None = None
+    n_judging_rows: int | None = None  # on which best_loss was measured
+    gain_loss: float | None = None  # the last full validation loss that early stopping took for a gain
+    gain_epoch: int = 0
+    # Losses are sums, so this starts far below GradScaler's value, and is folded into the step's one division.
+    loss_scale: float = 256.0
+    n_finite_in_a_row: int = 0
+    n_skipped_in_a_row: int = 0
+    n_skipped: int = 0
+    fast_loss: float | None = None
+    slow_loss: float | None = None
+    best_slow_loss: float | None = None
+    rollbacks: list[list[int]] = field(default_factory=list)  # each: from, to
+
+    @property
+    def data_step(self) -> int:
+        """Each rollback skips the data of the steps that it undid."""
+        return self.iter + sum(start - end for start, end in self.rollbacks)
+
+    @property
+    def lr_factor(self) -> float:
+        return 0.5 ** len(self.rollbacks)
+
+    def count_step(self, is_finite: bool) -> None:
+        self.n_finite_in_a_row = self.n_finite_in_a_row + 1 if is_finite else 0
+        self.n_skipped_in_a_row = 0 if is_finite else self.n_skipped_in_a_row + 1
+        self.n_skipped += not is_finite
+        if not is_finite:
+            self.loss_scale /= 2
+        elif self.n_finite_in_a_row % _STEPS_TO_DOUBLE_SCALE == 0:
+            self.loss_scale = min(2 * self.loss_scale, 65_536.0)
+
+    def has_stalled(self, loss: float, epoch: int, patience: int, min_delta: float) -> bool:
+        """A resumed run may judge an epoch again, which changes nothing."""
+        if loss < (math.inf if self.gain_loss is None else self.gain_loss - min_delta):
+            self.gain_loss, self.gain_epoch = loss, epoch
+        return epoch - self.gain_epoch >= patience
+
+    def is_spike(self, loss: float, factor: float, warmup_iters: int) -> bool:
+        """Add a step's loss to the moving averages, and say whether the fast one has jumped."""
+        self.fast_loss = loss if self.fast_loss is None else _FAST * self.fast_loss + (1 - _FAST) * loss
+        self.slow_loss = loss if self.slow_loss is None else _SLOW * self.slow_loss + (1 - _SLOW) * loss
+        self.best_slow_loss = min(self.slow_loss, self.best_slow_loss or self.slow_loss)
+        return self.iter >= warmup_iters + _SPIKE_GRACE_STEPS and self.fast_loss > factor * self.best_slow_loss
 
 
 class Checkpoints:
@@ -185,3 +243,59 @@ def _quiet() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")  # one process is meant
         yield
+
+
+@dataclass
+class Saver:
+    """When a run saves, which checkpoints it keeps, and how it goes back to one. Every rank must do those together."""
+
+    checkpoints: Checkpoints
+    tensors: dict[str, Any]  # live ones
+    _: KW_ONLY
+    save_interval: int
+    step_save_iters: int
+    save_minutes: float | None
+    keep_checkpoints: int
+    spike_factor: float | None
+    max_rollbacks: int
+    _saved_step: int | None = None
+    _saved_at: float = field(default_factory=time.monotonic)
+
+    def is_scheduled(self, step: int) -> bool:
+        return step == 0 or any(n and step % n == 0 for n in (self.save_interval, self.step_save_iters))
+
+    def is_overdue(self) -> bool:
+        return self.save_minutes is not None and time.monotonic() - self._saved_at > 60 * self.save_minutes
+
+    def save(self, progress: Progress) -> None:
+        step = progress.iter
+        if step == self._saved_step:
+            self.checkpoints.update(progress)
+        else:
+            is_permanent = bool(step and self.step_save_iters and step % self.step_save_iters == 0)
+            self.checkpoints.save(self.tensors, progress, is_permanent)
+        rollback_step = max(self._scheduled_steps(), default=None) if self.spike_factor else None
+        self.checkpoints.rotate(self.keep_checkpoints, protected=rollback_step)
+        self._saved_step, self._saved_at = step, time.monotonic()
+
+    def restore(self, steps: list[int] | None = None, set_aside: bool = True) -> Progress:
+        progress = self.checkpoints.load_newest(self.tensors, steps or self.checkpoints.steps(), set_aside)
+        self._saved_step = progress.iter
+        return progress
+
+    def roll_back(self, spiked: Progress) -> Progress:
+        """Only checkpoints scheduled by step count: those by clock or signal differ from one run to the next."""
+        if len(spiked.rollbacks) >= self.max_rollbacks:
+            raise UserError(
+                f"The loss spiked at step {spiked.iter - 1}, after {len(spiked.rollbacks)} rollbacks. Raise "
+                "max_rollbacks to go on, or start a run with a lower learning_rate."
+            )
+        restored = self.restore(self._scheduled_steps())
+        rollbacks = [*spiked.rollbacks, [spiked.iter, restored.iter]]
+        progress = replace(restored, rollbacks=rollbacks, best_loss=spiked.best_loss, best_iter=spiked.best_iter)
+        self.checkpoints.delete_after(restored.iter)
+        self.save(progress)
+        return progress
+
+    def _scheduled_steps(self) -> list[int]:
+        return [step for step in self.checkpoints.steps() if self.is_scheduled(step)]

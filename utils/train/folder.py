@@ -1,4 +1,4 @@
-"""The run folder: who may write it, and whether a command may go on with the run in it."""
+"""The run folder: who may write it, whether a command may go on with the run in it, and with which settings."""
 
 import os
 import uuid
@@ -7,10 +7,15 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from utils.errors import UserError
-from utils.files import VERSIONED, checked, is_ours, read_json, refuse_to_replace, remove, write_json
-from utils.identity import differences
-from utils.train.checkpoints import saved_steps
+import funcy
+
+from ..errors import UserError
+from ..files import checked, is_ours, read_json, refuse_to_replace, remove, write_json
+from ..model_files import has_finished
+from ..resuming import ADDED, differences, migrated
+from ..settings import Config
+from .checkpoints import saved_steps
+from .ranks import place
 
 FORMAT = 2  # of config.json; 1 had no began_in_format, configs or given
 PRELOADED = "preloaded"  # the run's own copy of the model that it starts from
@@ -31,8 +36,13 @@ _OUTPUTS = (
     STOP_NOTE,
 )
 _OF_ITS_END = ("summary.json", "model", "report.html", "calibration.json", STOP_NOTE)
-FINISHED = ("complete", "early_stopped")
 _WAYS_OUT = "Use a new out_dir, or add --overwrite=True to discard that run."
+_OF_ONE_LAUNCH = (
+    *("out_dir", "resume", "overwrite", "dry_run", "eval_only"),
+    *("master_addr", "master_port", "shard_group_size"),
+    *("dummy_data", "debug_val_only"),  # or a real run could go on from a trial
+)
+_INPUTS = {"data_dir", "prompts", "preload_checkpoint"}  # an edit to one of these is the user's, and no upgrade
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +69,7 @@ class RunFolder:
 
     def saved_run(self) -> RunRecord | None:
         path = self.path / "config.json"
-        if not is_ours(path, VERSIONED + b'.*"run":'):
+        if not is_ours(path, "run"):
             return None
         return checked(RunRecord, read_json(path, FORMAT)["run"], path)
 
@@ -119,14 +129,72 @@ class RunFolder:
         return bool(saved_steps(self.path / "checkpoints"))
 
 
-def has_finished(run: Path) -> bool:
-    summary = run / "summary.json"
-    return (run / "model").exists() and summary.exists() and read_json(summary).get("status") in FINISHED
-
-
 def is_restart() -> bool:
     return any(int(os.environ.get(name, 0)) for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
 
 
 def _launch() -> str | None:
     return os.environ.get("SLURM_JOB_ID") or os.environ.get("TORCHELASTIC_RUN_ID")
+
+
+def settings_of_the_run(config: Config) -> dict[str, Any]:
+    """From its config.json, those that the command doesn't give, so that no new default strands a run.
+
+    Nor do its own shipped configs give any, since an upgrade may edit them.
+    """
+    # A folder's name may hold a beta. In format 1, every loss took the script's.
+    earlier = funcy.omit(funcy.project(config.defaults, ["dpo_beta", "logp_reduction"]), config.given)
+    earlier_folder = Path(config.templates["out_dir"].format_map({**config, **earlier}))
+    is_new = RunFolder(Path(config.out_dir)).kept_run(config.overwrite) is None
+    if is_new and _began_with(earlier_folder, earlier, config.overwrite):
+        config["out_dir"] = str(earlier_folder)
+    run = RunFolder(Path(config.out_dir)).kept_run(config.overwrite)
+    if run is None or migrated(run.identity).get("trainer") != config.script.name:
+        return {}
+    stored = funcy.project(ADDED, config) | read_json(Path(config.out_dir) / "config.json")
+    own_configs = (
+        names for file, names in shipped_configs(config.files).items() if run.configs is None or file in run.configs
+    )
+    yielding = set(funcy.cat(own_configs)) - _INPUTS
+    commanded = set(config.given) - yielding
+    left_alone = {*_OF_ONE_LAUNCH, *commanded}
+    if commanded & {"max_iters", "epochs"}:  # or the stored one would still end the run
+        left_alone |= {"max_iters", "epochs"} - yielding
+    settings = funcy.omit(funcy.omit(stored, run.given) | {name: stored.get(name) for name in run.given}, left_alone)
+    if _is_floor_implied(stored) and "min_lr" in settings:
+        settings["min_lr"] = None
+
+    rank, n_ranks, *_ = place()
+    rows_at_once = settings.get("batch_size", config.batch_size) * n_ranks
+    n_micro_steps, rest = divmod(migrated(run.identity).get("global_batch", 0), rows_at_once)
+    if n_micro_steps and not rest and "gradient_accumulation_steps" in settings:
+        settings["gradient_accumulation_steps"] = n_micro_steps
+
+    chosen = sorted({*yielding, *run.given} & settings.keys() & config.keys())
+    if (kept := [f"{name}={stored.get(name)}" for name in chosen if stored.get(name) != config[name]]) and rank == 0:
+        print(f"note: this run keeps its own {', '.join(kept)}. A flag overrides that.")
+    return settings
+
+
+def shipped_configs(files: Mapping[str, tuple[str, ...]]) -> dict[str, tuple[str, ...]]:
+    """Those of a command's config files that are ours, by name, each with the settings that it gives."""
+    folder = Path(__file__).resolve().parents[2] / "config"
+    shipped = [folder / name for name in (folder / "shipped.txt").read_text().split()]  # users keep theirs there too
+    return {Path(file).name: names for file, names in files.items() if Path(file) in shipped}
+
+
+def checks_rows(*, out_dir: str, overwrite: bool) -> bool:
+    """A run that began in format 1 left no row out, and validated on test rows. It has to go on with the same rows."""
+    run = RunFolder(Path(out_dir)).kept_run(overwrite)
+    return run is None or run.began_in_format > 1
+
+
+def _began_with(folder: Path, settings: dict[str, Any], overwrite: bool) -> bool:
+    run = RunFolder(folder).kept_run(overwrite)
+    return bool(run and run.began_in_format == 1 and settings.items() <= read_json(folder / "config.json").items())
+
+
+def _is_floor_implied(stored: dict[str, Any]) -> bool:
+    """config.json has the floor that the schedule came to, also where none was given."""
+    has_no_floor = stored.get("lr_schedule") in ("constant", "converging")
+    return has_no_floor or stored.get("min_lr") == stored.get("learning_rate", 0) / 10

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from utils.errors import UserError
+from ..errors import UserError
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from malloc.h
 PROGRAM_GB = 0.35  # Python and torch, before any model

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from utils.data.order import shuffled
-from utils.train.interfaces import Examples, Fits
+from ..data.order import shuffled
+from .task import ExampleSource, Fits
 
 _SCAN = 1 << 16
 
@@ -58,7 +58,7 @@ class PackedOrder(Order):
     Epochs then differ in length, and each costs one pass over the index.
     """
 
-    def __init__(self, train: Examples, per_step: int, seed: int | None, longest: Callable[[int], int]) -> None:
+    def __init__(self, train: ExampleSource, per_step: int, seed: int | None, longest: Callable[[int], int]) -> None:
         """`longest` turns this node's steps in an epoch into the most of any node. Ranks call it together."""
         super().__init__(len(train), per_step, 0, seed)
         self._train, self._longest, self._first_steps = train, longest, [0]

@@ -14,9 +14,9 @@ from torch.fx.experimental import _config as shape_config
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from utils.errors import UserError
-from utils.train.interfaces import WeightOf
-from utils.train.ranks import Ranks
+from ..errors import UserError
+from .ranks import Ranks
+from .task import TaskModel, WeightOf
 
 
 def pick_dtype(name: str, device: torch.device) -> str:
@@ -99,20 +99,19 @@ def whole(tensor: Tensor) -> Tensor:
 class ParallelModel:
     def __init__(
         self,
-        model: Any,
-        blocks: list[nn.Module],
-        weight_of: WeightOf | None,
+        task_model: TaskModel,
         ranks: Ranks,
         dtype: torch.dtype,
         n_shards: int = 1,
-        reshard_after_forward: bool = True,
-        grad_checkpointing: bool = False,
         compile: bool = False,
-        tuned_blocks: list[nn.Module] | None = None,
+        *,
+        sharding_strategy: str = "full_shard",
+        grad_checkpointing: bool = False,
     ) -> None:
+        model, blocks, weight_of = task_model.module, task_model.blocks, task_model.weight_of
         self.module, self.ranks, self._dtype = model, ranks, dtype
         self.is_compiled = compile
-        for block in tuned_blocks or blocks:  # replacing `forward` leaves parameter names as they are
+        for block in task_model.tuned_blocks or blocks:  # replacing `forward` leaves parameter names as they are
             if compile:
                 block.forward = compiled(block.forward)
             if grad_checkpointing:
@@ -125,8 +124,9 @@ class ParallelModel:
             mesh = init_device_mesh(ranks.device.type, shape, mesh_dim_names=names)
             mesh = mesh["shard"] if n_shards == ranks.size else mesh
             policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+            reshards = sharding_strategy != "shard_grad_op"
             for block in blocks:
-                fully_shard(block.float(), mesh=mesh, mp_policy=policy, reshard_after_forward=reshard_after_forward)
+                fully_shard(block.float(), mesh=mesh, mp_policy=policy, reshard_after_forward=reshards)
             fully_shard(model, mesh=mesh, ignored_params=unsharded_weights(model, blocks))
         if weight_of:
             model.to_empty(device=ranks.device)

@@ -1,20 +1,22 @@
-"""What a run will do, worked out from its settings: its length, its batches, its schedule and its layout of ranks."""
+"""What a run will do, worked out from its settings: its length, its batches, its learning rate and its ranks."""
 
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
-from configurator import Config
+import funcy
 
-from utils.errors import UserError
-from utils.train.interfaces import Examples, Task, TaskData
-from utils.train.order import BatchIndices, BatchSampler, Order, PackedOrder
-from utils.train.parallel import pick_dtype, shard_count
-from utils.train.ranks import Ranks
-from utils.train.schedule import Schedule
+from ..errors import UserError
+from ..settings import Config
+from .order import BatchIndices, BatchSampler, Order, PackedOrder
+from .parallel import pick_dtype, shard_count
+from .ranks import Ranks
+from .task import ExampleSource, Task, TaskData
 
+_WARMUP_SHARE = 0.05
+_STABLE_SHARE = 0.8
 # These leave the sequence of updates as it is, or are compared in another form.
 _FREE_SETTINGS = frozenset(
     """out_dir resume overwrite dry_run eval_only device dtype compile grad_checkpointing memory_check fsdp
@@ -22,8 +24,85 @@ _FREE_SETTINGS = frozenset(
     save_interval save_minutes keep_checkpoints step_save_iters max_rollbacks
     eval_interval eval_iters log_interval wandb_log wandb_project wandb_run_name wandb_dir debug_gradients report
     full_validation csv_log tensorboard_log
+    data_dir preload_checkpoint cache_dir local_cache_dir model_cache_loss_name columns encoding split_by_name decoder
     batch_size gradient_accumulation_steps max_iters epochs lr_decay_iters min_lr""".split()  # noqa: SIM905
 )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """utils/train/settings.py explains the fields."""
+
+    lr_schedule: str
+    learning_rate: float
+    min_lr: float | None
+    target_lr: float | None
+    warmup_iters: int | None
+    warmup_ratio: float | None  # if given, it takes the place of `warmup_iters`
+    stable_iters: int | None
+    decay_iters: int  # shares are of this, so a run that is extended keeps its schedule
+
+    def __post_init__(self) -> None:
+        if self.lr_schedule != "constant" and (self.min_lr or 0) > self.learning_rate:
+            raise UserError(f"min_lr={self.min_lr:g} is above learning_rate={self.learning_rate:g}. Lower min_lr.")
+        if (self.lr_schedule == "converging") != (self.target_lr is not None):
+            raise UserError("lr_schedule=converging and target_lr need each other. Give both, or neither.")
+        if self.lr_schedule != "wsd" and self.stable_iters is not None:
+            raise UserError(
+                f"lr_schedule={self.lr_schedule} ignores stable_iters. Leave it out, or use --lr_schedule=wsd."
+            )
+
+    def with_peak(self, peak: float) -> Self:
+        """For a part of the model with a rate of its own, whose floor keeps its proportion."""
+        has_floor = self.min_lr is not None and self.learning_rate > 0
+        return replace(
+            self, learning_rate=peak, min_lr=peak * ((self.min_lr or 0) / self.learning_rate) if has_floor else None
+        )
+
+    @property
+    def floor(self) -> float:
+        if self.target_lr is not None:
+            return self.target_lr
+        if self.lr_schedule == "constant":
+            return self.learning_rate
+        return self.learning_rate / 10 if self.min_lr is None else self.min_lr
+
+    @property
+    def ends_at_zero(self) -> bool:
+        return self.floor == 0 < self.learning_rate
+
+    @property
+    def warmup(self) -> int:
+        if self.warmup_ratio is None:
+            return int(_WARMUP_SHARE * self.decay_iters) if self.warmup_iters is None else self.warmup_iters
+        return math.ceil(round(self.warmup_ratio * self.decay_iters, 6))
+
+    @property
+    def decay_start(self) -> int:
+        if self.lr_schedule == "wsd" and self.stable_iters is None:
+            return self.warmup + int(_STABLE_SHARE * max(0, self.decay_iters - self.warmup))
+        return self.warmup + (self.stable_iters or 0)
+
+    def rate(self, step: int) -> float:
+        if step < self.warmup:
+            return self.learning_rate * (step + 1) / (self.warmup + 1)
+        if step < self.decay_start:
+            return self.learning_rate
+        if step >= self.decay_iters:
+            return self.floor
+        done = (step - self.decay_start) / (self.decay_iters - self.decay_start)
+        left = (1 + math.cos(math.pi * done)) / 2 if self.lr_schedule in ("cosine", "converging") else 1 - done
+        return self.floor + (self.learning_rate - self.floor) * left
+
+    def notes(self, n_steps: int) -> Iterator[str]:
+        if self.warmup > n_steps > 0:
+            yield f"the run ends within its warm-up of {self.warmup:,} steps, below learning_rate"
+        elif self.warmup > self.decay_iters > 0:
+            yield "lr_decay_iters lies within the warm-up, so the rate drops to min_lr as soon as that ends"
+        elif self.stable_iters and self.decay_start >= n_steps:
+            yield "the run ends within stable_iters, so its learning rate never decays"
+        if self.lr_schedule in ("constant", "converging") and self.min_lr is not None:
+            yield f"min_lr has no effect with lr_schedule={self.lr_schedule}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +117,7 @@ class Plan:
     n_shards: int
     identity: dict[str, Any]  # all that a resumed run must agree on
 
-    def micro_batches(self, train: Examples, first_step: int) -> Iterator[BatchIndices]:
+    def micro_batches(self, train: ExampleSource, first_step: int) -> Iterator[BatchIndices]:
         """This rank's, from a step on."""
         for epoch, examples in map(self.order.examples, itertools.count(first_step)):
             batches = self.sampler.micro_batches(examples, train.sizes(examples, epoch), self.n_micro_steps)
@@ -46,36 +125,58 @@ class Plan:
 
 
 def make_plan(config: Config, ranks: Ranks, task: Task) -> Plan:
-    _check_settings(config, task)
     sampler = _sampler(task.data, ranks)
     order = _order(task.data, ranks, sampler.size * config.gradient_accumulation_steps, config.shuffle_data)
-    n_steps = _n_steps(config, order, ranks)
-    schedule = _schedule(config, n_steps, ranks)
-    validates_fully = config.full_validation
-    if validates_fully is None:  # a short run on a large corpus would spend longer validating than training
-        is_needed = bool(task.data.benchmarks or config.early_stopping_patience)
-        validates_fully = is_needed or (n_steps >= order.steps_per_epoch and not task.is_online)
+    limits = [n for n in (config.max_iters, config.epochs and order.steps_for(config.epochs)) if n is not None]
+    n_steps = min(limits, default=order.steps_per_epoch)
+    # Of the two ways to give the warm-up, the later one counts, so that a flag overrides a config file.
+    stated = config.stated(name for name in config.given if name in ("warmup_iters", "warmup_ratio"))
+    warmups = [name for name, value in stated.items() if value or name not in config.restored]
+    schedule = config.call(
+        Schedule,
+        warmup_ratio=config.warmup_ratio if warmups[-1:] == ["warmup_ratio"] else None,
+        decay_iters=n_steps if config.lr_decay_iters is None else config.lr_decay_iters,
+    )
+    patience = config.early_stopping_patience
+    is_worth_it = (
+        n_steps >= order.steps_per_epoch and not task.is_online
+    )  # or validating would take longer than the run
     dtype = pick_dtype(config.dtype, ranks.device)
-    identity = {name: config[name] for name in config if name not in _FREE_SETTINGS | task.covered_settings}
-    identity |= task.identity | {
+    identity = funcy.omit(dict(config), {*_FREE_SETTINGS, *task.covered_settings}) | task.data.identity
+    identity |= task.model.identity | {
+        "trainer": config.script.name,
         "global_batch": config.batch_size * config.gradient_accumulation_steps * ranks.size,
         "n_data_shares": ranks.n_nodes if task.data.is_staged else 1,
         "dtype": dtype,
         "min_lr": schedule.floor,
     }
-    plan = Plan(
+    notes = {
+        "max_iters and epochs are both set, and the sooner ends the run; set either to None": len(limits) == 2,
+        "early_stopping_patience counts epochs, and this run has too few to stop early": (
+            patience and n_steps <= (patience + 1) * order.steps_per_epoch
+        ),
+        f"of warmup_iters and warmup_ratio the later counts, for {schedule.warmup:,} steps": (
+            config.warmup_iters and config.warmup_ratio is not None
+        ),
+        "sharding_strategy has no effect without --fsdp=True": (
+            not config.fsdp and "sharding_strategy" in config.given and config.sharding_strategy != "no_shard"
+        ),
+        "fsdp has no effect in one process": config.fsdp and ranks.size == 1,
+    }
+    for note in (*funcy.compact(notes), *schedule.notes(n_steps)):
+        ranks.say(f"note: {note}")
+    by_default = bool(task.data.benchmarks or patience or (is_worth_it and not config.eval_only))
+    return Plan(
         n_steps=n_steps,
         n_micro_steps=config.gradient_accumulation_steps,
         order=order,
         sampler=sampler,
         schedule=schedule,
-        validates_fully=validates_fully,
+        validates_fully=by_default if config.full_validation is None else config.full_validation,
         dtype=dtype,
-        n_shards=_n_shards(config, ranks),
+        n_shards=shard_count(ranks, config.sharding_strategy if config.fsdp else "no_shard", config.shard_group_size),
         identity=identity,
     )
-    ranks.say(_summary(config, ranks, task, plan))
-    return plan
 
 
 def _sampler(data: TaskData, ranks: Ranks) -> BatchSampler:
@@ -96,82 +197,3 @@ def _order(data: TaskData, ranks: Ranks, batches_per_step: int, shuffle: bool) -
         return PackedOrder(data.train, budget, seed, lambda n_steps: max(ranks.gather(n_steps)))
     per_step = data.examples_per_batch * batches_per_step
     return Order(len(data.train), per_step, math.ceil(max(shares) / per_step), seed)
-
-
-def _n_steps(config: Config, order: Order, ranks: Ranks) -> int:
-    by_epochs = None if config.epochs is None else order.steps_for(config.epochs)
-    limits = [limit for limit in (config.max_iters, by_epochs) if limit is not None]
-    if len(limits) == 2:
-        ranks.say("note: max_iters and epochs are both set, and the sooner ends the run; set either to None")
-    n_steps = min(limits, default=order.steps_per_epoch)
-    if config.early_stopping_patience and n_steps <= (config.early_stopping_patience + 1) * order.steps_per_epoch:
-        ranks.say("note: early_stopping_patience counts epochs, and this run has too few to stop early")
-    return n_steps
-
-
-def _schedule(config: Config, n_steps: int, ranks: Ranks) -> Schedule:
-    # Of the two ways to give the warm-up, the later one counts, so that a flag overrides a config file.
-    warmups = [name for name in config.given if name in ("warmup_iters", "warmup_ratio") and config[name] is not None]
-    schedule = Schedule(
-        kind=config.lr_schedule,
-        peak=config.learning_rate,
-        min_lr=config.min_lr,
-        target_lr=config.target_lr,
-        warmup_iters=config.warmup_iters,
-        warmup_ratio=config.warmup_ratio if warmups[-1:] == ["warmup_ratio"] else None,
-        stable_iters=config.stable_iters,
-        decay_iters=n_steps if config.lr_decay_iters is None else config.lr_decay_iters,
-    )
-    schedule.check()
-    if schedule.warmup > n_steps > 0:
-        ranks.say(f"note: the run ends within its warm-up of {schedule.warmup:,} steps, below learning_rate")
-    elif schedule.warmup > schedule.decay_iters > 0:
-        ranks.say("note: lr_decay_iters lies within the warm-up, so the rate drops to min_lr as soon as that ends")
-    elif config.stable_iters and schedule.decay_start >= n_steps:
-        ranks.say("note: the run ends within stable_iters, so its learning rate never decays")
-    if config.warmup_iters and config.warmup_ratio is not None:
-        ranks.say(f"note: of warmup_iters and warmup_ratio the later counts, for {schedule.warmup:,} steps")
-    if config.lr_schedule in ("constant", "converging") and config.min_lr is not None:
-        ranks.say(f"note: min_lr has no effect with lr_schedule={config.lr_schedule}")
-    return schedule
-
-
-def _n_shards(config: Config, ranks: Ranks) -> int:
-    if not config.fsdp and "sharding_strategy" in config.given and config.sharding_strategy != "no_shard":
-        ranks.say("note: sharding_strategy has no effect without --fsdp=True")
-    if config.fsdp and ranks.size == 1:
-        ranks.say("note: fsdp has no effect in one process")
-    return shard_count(ranks, config.sharding_strategy if config.fsdp else "no_shard", config.shard_group_size)
-
-
-def _summary(config: Config, ranks: Ranks, task: Task, plan: Plan) -> str:
-    n_params, n_trained = task.model.n_parameters(), task.model.n_parameters(only_trained=True)
-    trained = f", {n_trained:,} of them trained" if n_trained < n_params else ""
-    layout = "DDP" if ranks.size > 1 else "one process"
-    if plan.n_shards > 1:
-        layout = f"FSDP {config.sharding_strategy}"
-    unit = "blocks, packed with whole rows" if task.data.positions_per_batch else "rows"
-    return (
-        f"{n_params:,} parameters{trained}; {plan.dtype} on {ranks.device.type}, {layout}\n"
-        f"{plan.n_steps:,} steps ({plan.n_steps / plan.order.steps_per_epoch:,.2f} epochs) of "
-        f"{plan.identity['global_batch']} {unit}: batch_size {config.batch_size} x accumulation "
-        f"{config.gradient_accumulation_steps} x ranks {ranks.size}"
-    )
-
-
-def _check_settings(config: Config, task: Task) -> None:
-    has_val = len(task.data.val["val"]) > 0
-    if config.preload_optimizer and not task.preloaded:
-        raise UserError("preload_optimizer needs a finished run's folder, with its checkpoints, as preload_checkpoint.")
-    if config.overwrite and (config.eval_only or config.resume is True):
-        raise UserError("overwrite would discard the run that eval_only or resume=True is to read. Leave one out.")
-    if config.eval_only and not has_val:
-        raise UserError("eval_only needs validation rows. Hold some out, with val_fraction above 0.")
-    if not config.early_stopping_patience:
-        config.refuse(["early_stopping_min_delta"], "early_stopping_patience isn't set")
-    elif not has_val:
-        raise UserError("early_stopping_patience needs validation rows. Hold some out, with val_fraction above 0.")
-    if config.full_validation is False and (config.early_stopping_patience or task.data.benchmarks):
-        raise UserError("Early stopping and benchmarks come with full validations. Leave out full_validation=False.")
-    if config.spike_factor is not None and config.spike_factor <= 1:
-        raise UserError(f"spike_factor={config.spike_factor} would call every step a spike. Try 1.8.")

@@ -1,25 +1,33 @@
-"""Find this process's place under python, torchrun or srun, and let the ranks talk."""
+"""Find this process's place under python, torchrun or srun, and let the ranks talk, and stop together."""
 
 import os
 import re
+import selectors
+import signal
+import socket
 import subprocess
+import threading
+import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
+from types import FrameType
 from typing import Any, TextIO, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from utils.errors import UserError
-from utils.train.watchdog import end_with_the_others
+from ..errors import UserError
 
 _T = TypeVar("_T")
 _STEP_TIMEOUT = timedelta(minutes=30)
 _CONTROL_TIMEOUT = timedelta(hours=24)  # ranks wait here while one hashes or copies; a dead one is noticed at once
 LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe")
+_GRACE_SECONDS = 10  # for a rank to notice by itself, and record how the run ended
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+_ECHO_SECONDS = 0.3  # a launcher passes on a Ctrl-C that the terminal has already sent
 
 
 @dataclass(frozen=True)
@@ -100,13 +108,15 @@ class Ranks:
 
 
 @contextmanager
-def join_ranks(device: str, master_addr: str | None, master_port: int | None, timeout: float) -> Iterator[Ranks]:
+def join_ranks(
+    *, device: str, master_addr: str | None, master_port: int | None, join_timeout_seconds: float
+) -> Iterator[Ranks]:
     rank, size, local_rank, node = place()
     if size == 1:
         yield Ranks(pick_device(device, local_rank))
         return
     address = master_addr or os.environ.get("MASTER_ADDR") or _first_slurm_host()
-    store = _meet(rank, size, address, master_port, timeout)
+    store = _meet(rank, size, address, master_port, join_timeout_seconds)
     is_srun = "RANK" not in os.environ  # torchrun ends a dead rank's fellows itself
     with end_with_the_others(store, address, rank, size) if is_srun else nullcontext():
         ranks = _form_groups(Ranks(pick_device(device, local_rank, size), rank, size), store, node)
@@ -197,3 +207,120 @@ def _first_slurm_host() -> str:
         raise UserError("RANK is set, but not MASTER_ADDR. Start with torchrun or srun, or give --master_addr.")
     command = ["scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]]
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[0]
+
+
+@contextmanager
+def end_with_the_others(store: dist.Store, address: str, rank: int, size: int) -> Iterator[None]:
+    """End this rank soon after one has died. Under a bare srun, it would wait inside NCCL until the timeout.
+
+    Each rank holds an idle connection to rank 0, at `address`. The system closes it, however its process ends.
+    """
+    has_left = threading.Event()
+
+    def watch(peers: selectors.BaseSelector) -> None:
+        peers.select()  # nothing is ever sent, so this returns when one closes
+        if not has_left.wait(_GRACE_SECONDS):
+            os.write(2, f"rank {rank} of {size} stops, because another rank failed or was killed\n".encode())
+            os._exit(1)
+
+    with ExitStack() as cleanup:
+        peers = selectors.DefaultSelector()
+        for connection in _connections(store, address, rank, size):
+            peers.register(cleanup.enter_context(connection), selectors.EVENT_READ)
+        cleanup.callback(has_left.set)
+        threading.Thread(target=watch, args=(peers,), daemon=True).start()
+        yield
+
+
+def _connections(store: dist.Store, address: str, rank: int, size: int) -> list[socket.socket]:
+    if rank:
+        return [socket.create_connection((address, int(store.get("watchdog port"))))]
+    both = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both else socket.AF_INET
+    with socket.create_server(("", 0), family=family, backlog=size, dualstack_ipv6=both) as server:
+        store.set("watchdog port", str(server.getsockname()[1]))
+        server.settimeout(store.timeout.total_seconds())  # type: ignore[attr-defined]
+        return [server.accept()[0] for _ in range(size - 1)]
+
+
+class Interrupted(SystemExit):
+    """Exits with the shell's status for that signal, so that `a && b` and job dependencies don't go on."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(128 + signal_number)
+
+
+class _Abandoned(BaseException):
+    """Not an Exception, which a user's own code might catch."""
+
+
+class StopSignals:
+    """Turns a signal into a request to stop, which all ranks then heed together."""
+
+    def __init__(self) -> None:
+        self._received: set[int] = set()
+        self._first_ctrl_c = 0.0
+        self._may_abandon = False
+        self._last_words: Callable[[int], None] | None = None
+
+    @contextmanager
+    def caught(self) -> Iterator[None]:
+        previous = {number: signal.signal(number, self._handle) for number in _STOP_SIGNALS}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def unless_stopped(self, work: Callable[[], None]) -> None:
+        """A signal breaks off this work, which may never end by itself. It mustn't talk to other ranks."""
+        with suppress(_Abandoned):
+            try:
+                self._may_abandon = True
+                if not self._received:
+                    work()
+            finally:
+                self._may_abandon = False
+
+    def exit_at_once(self, last_words: Callable[[int], None] | None) -> None:
+        """From now on a signal calls `last_words` and ends the process, as does one that has come already."""
+        self._last_words = last_words
+        if last_words and self._received:
+            self._exit(min(self._received))
+
+    def requests(self) -> dict[str, bool]:
+        """For each signal's name, whether this rank has had it."""
+        return {number.name: number in self._received for number in _STOP_SIGNALS}
+
+    def stop_if_among(self, requests: Collection[str]) -> None:
+        if numbers := [number for number in _STOP_SIGNALS if number.name in requests]:
+            raise Interrupted(numbers[0])
+
+    def stop_if_asked(self, ranks: Ranks) -> None:
+        """For long work outside a step. Every rank must call this together."""
+        own = self.requests()
+        counts = ranks.sum([float(has_had) for has_had in own.values()])
+        self.stop_if_among([name for name, count in zip(own, counts, strict=True) if count])
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        is_repeat = number in self._received
+        self._received.add(number)  # first, since another signal may interrupt this handler
+        self._exit(number)
+        if self._may_abandon:
+            self._may_abandon = False
+            raise _Abandoned
+        if number != signal.SIGINT:  # Slurm can send TERM twice, which must not abort the save
+            return
+        if not is_repeat:
+            self._first_ctrl_c = time.monotonic()
+            os.write(2, b"\nFinishing this step and saving. Press Ctrl-C again to quit at once.\n")
+        elif "RANK" not in os.environ or time.monotonic() - self._first_ctrl_c > _ECHO_SECONDS:
+            os._exit(128 + number)
+
+    def _exit(self, number: int) -> None:
+        last_words, self._last_words = self._last_words, None
+        if last_words:
+            try:
+                last_words(number)
+            finally:
+                os._exit(128 + number)

@@ -1,18 +1,48 @@
 """All that a run writes in its folder, besides checkpoints: its settings, metrics, models and summary."""
 
+import csv
 import math
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
-from utils.files import atomic
-from utils.train import hardware
-from utils.train.folder import FINISHED, PRELOADED, RunFolder, RunRecord
-from utils.train.interfaces import Preloaded, TaskModel
-from utils.train.logger import Logger
-from utils.train.parallel import ParallelModel
-from utils.train.progress import Progress
-from utils.train.ranks import Ranks
+import funcy
+
+from ..errors import UserError, require
+from ..files import atomic, write_json, write_jsonl
+from ..model_files import FINISHED
+from ..resuming import append_lines, read_lines
+from . import hardware
+from .checkpoints import Progress
+from .folder import PRELOADED, RunFolder, RunRecord
+from .parallel import ParallelModel
+from .preloading import Preloaded
+from .ranks import Ranks
+from .task import TaskModel
+
+_Row = dict[str, Any]
+_EVENTS_SUFFIX = ".nanopref"
+_SHOWN = {
+    "train/loss": "loss {:.4f}",
+    "train/reward": "reward {:.4f}",
+    "train/length": "length {:.1f}",
+    "train/reward_accuracy": "accuracy {:.0%}",
+    "train/clipped_share": "clipped {:.0%}",
+    "val/loss": "val loss {:.4f}",
+    "val/reward": "val reward {:.4f}",
+    "val/eval_reward": "val eval_reward {:.4f}",
+    "val/distinct": "distinct {:.0%}",
+    "val/reward_accuracy": "val accuracy {:.1%}",
+    "val/accuracy": "val accuracy {:.1%}",
+    "full_val/loss": "full val loss {:.4f}",
+    "full_val/bits_per_character": "{:.3f} bits/char",
+    "lr": "lr {:.2e}",
+    "tokens_per_second": "{:,.0f} tokens/s",
+    "mfu": "MFU {:.1%}",
+}
 
 
 @dataclass(kw_only=True)
@@ -24,7 +54,7 @@ class Recorder:
     record: RunRecord
     resumes: bool
     settings: Mapping[str, Any]  # only written down
-    logger: Logger
+    logger: "Logger"
     start_wandb: Callable[[], None] | None
     model: TaskModel
     preloaded: Preloaded | None
@@ -90,3 +120,105 @@ class Recorder:
             print(f"warning: the run's end wasn't recorded: {second_error}")  # the first error is the one to show
         if status in FINISHED and (self.folder.path / "model").exists():
             print(f"done: the model is in {self.folder.path / 'model'}", flush=True)
+
+
+class Logger:
+    """Metrics go to metrics.jsonl, which is the record, and to the console and the other outputs. On the main rank."""
+
+    def __init__(self, folder: Path, n_steps: int, *, csv_log: bool, tensorboard_log: bool) -> None:
+        self._folder, self._record, self._n_steps, self._has_csv = folder, folder / "metrics.jsonl", n_steps, csv_log
+        self._tensorboard = tensorboard_log and require("tensorboard", "tensorboard_log")
+        self._wandb: Any = None
+        self._events: Any = None
+        self._columns: list[str] = []
+        self._latest: _Row = {}
+
+    def start_wandb(
+        self, project: str, name: str, folder: Path, run_id: str, settings: Mapping[str, Any], is_needed: bool
+    ) -> None:
+        """A new run stops if wandb can't start, while someone is there to see. One that is going on does without."""
+        import wandb  # takes a second, which runs without it needn't spend
+
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._wandb = wandb.init(
+                project=project, name=name, dir=folder, id=run_id, resume="allow", config=dict(settings)
+            )
+        except Exception as error:  # its own classes, and those of sockets and asyncio
+            if is_needed:
+                raise UserError(f"wandb: {error} Run `wandb login`, or set WANDB_MODE=offline.") from None
+            print(f"warning: wandb didn't start ({error}); metrics.jsonl goes on", flush=True)
+            return
+        # wandb drops rows whose own step isn't its highest, which a resumed run's may not be.
+        self._wandb.define_metric("*", step_metric="iter")
+
+    def rewind(self, step: int) -> None:
+        """Forget rows from `step` on, since they will be logged again. The other files are rebuilt from the record."""
+        rows = [row for row in self._rows() if row["iter"] < step]
+        write_jsonl(self._record, rows)
+        if self._has_csv:
+            self._write_csv(rows)
+        if self._tensorboard:
+            if self._events:
+                self._events.close()
+            for old in (self._folder / "tensorboard").glob(f"events.out.tfevents.*{_EVENTS_SUFFIX}"):
+                old.unlink()
+            writer = require("torch.utils.tensorboard", "tensorboard_log").SummaryWriter
+            self._events = writer(self._folder / "tensorboard", flush_secs=10, filename_suffix=_EVENTS_SUFFIX)
+            for row in rows:
+                self._add_events(row)
+        self._latest = funcy.merge({}, *rows) | {"iter": step}
+        self._write_progress("running")
+
+    def log(self, row: dict[str, float], seconds_left: float | None = None) -> None:
+        stored = {name: value if math.isfinite(value) else None for name, value in row.items()}
+        append_lines(self._record, [stored])  # on disk at once: a checkpoint must never be ahead of the record
+        if self._has_csv and row.keys() - self._columns:
+            self._write_csv(self._rows())
+        elif self._has_csv:
+            with (self._folder / "metrics.csv").open("a", encoding="utf-8", newline="") as file:
+                csv.DictWriter(file, self._columns).writerow(stored)
+        if self._events:
+            self._add_events(stored)
+        self._tell_wandb(lambda run: run.log(row))
+        self._latest |= stored
+        self._write_progress("running", seconds_left)
+        shown = [form.format(row[name]) for name, form in _SHOWN.items() if name in row]
+        shown += [f"{name.split('/')[1]} {row[name]:.1%}" for name in row if name.endswith("/top_1")]
+        left = [] if seconds_left is None else [f"{timedelta(seconds=round(seconds_left))} left"]
+        print(" | ".join([f"iter {row['iter']}/{self._n_steps}", *shown, *left]), flush=True)
+
+    def close(self, status: str) -> None:
+        self._tell_wandb(lambda run: run.finish(exit_code=int(status in ("failed", "interrupted"))))
+        if self._events:
+            self._events.close()
+        self._write_progress(status)
+
+    def _tell_wandb(self, action: Callable[[Any], None]) -> None:
+        """Preemption also ends wandb's helper process, and the run must still get to its checkpoint."""
+        try:
+            if self._wandb:
+                action(self._wandb)
+        except Exception as error:  # its own classes, and those of sockets and asyncio
+            print(f"warning: wandb has stopped ({error!r}); metrics.jsonl goes on", flush=True)
+            self._wandb = None
+
+    def _rows(self) -> list[_Row]:
+        return list(read_lines(self._record))
+
+    def _write_csv(self, rows: list[_Row]) -> None:
+        self._columns = funcy.ldistinct(funcy.cat([["iter"], *rows]))
+        with atomic(self._folder / "metrics.csv") as draft, draft.open("w", encoding="utf-8", newline="") as file:
+            table = csv.DictWriter(file, self._columns)
+            table.writeheader()
+            table.writerows(rows)
+
+    def _add_events(self, row: _Row) -> None:
+        for name, value in row.items():
+            if name != "iter" and value is not None:
+                self._events.add_scalar(name, value, row["iter"])
+
+    def _write_progress(self, status: str, seconds_left: float | None = None) -> None:
+        state = {"status": status, "iter": self._latest.get("iter"), "n_steps": self._n_steps}
+        clock = {"seconds_left": seconds_left, "updated_at": time.time()}
+        write_json(self._folder / "progress.json", {"format": 1, **state, **clock, "metrics": self._latest})

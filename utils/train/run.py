@@ -5,35 +5,32 @@ import json
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from utils.errors import UserError
-from utils.train import hardware
-from utils.train.folder import STOP_NOTE
-from utils.train.interfaces import Task
-from utils.train.meters import Speed
-from utils.train.optimizer import Optimizer
-from utils.train.parallel import ParallelModel
-from utils.train.plan import Plan
-from utils.train.progress import Progress
-from utils.train.ranks import LOST_PEER, Ranks
-from utils.train.recorder import Recorder
-from utils.train.saver import Saver
-from utils.train.signals import Interrupted, StopSignals
-from utils.train.step import Prefetcher, Step
-from utils.train.validation import Measure, Validation
+from ..errors import UserError
+from . import hardware
+from .checkpoints import Progress, Saver
+from .folder import STOP_NOTE
+from .optimizer import Optimizer
+from .parallel import ParallelModel
+from .plan import Plan
+from .ranks import LOST_PEER, Interrupted, Ranks, StopSignals
+from .recorder import Recorder
+from .step import Prefetcher, Speed, Step
+from .task import Task
+from .validation import Measure, Validation
 
 _GC_INTERVAL = 100  # a collection on one rank stalls all, so all collect at the same step
 _MAX_SKIPPED_IN_A_ROW = 25
 _IF_NOT_FINITE = "Lower learning_rate, or use --dtype=bfloat16 or float32."
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Run:
     """utils/train/start.py puts it together."""
 
@@ -46,6 +43,7 @@ class Run:
     saver: Saver
     recorder: Recorder
     signals: StopSignals
+    _: KW_ONLY
     seed: int
     log_interval: int
     spike_factor: float | None

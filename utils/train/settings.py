@@ -5,7 +5,7 @@
 
 from typing import Literal
 
-from configurator import Count, NonNegative, Positive, Share, Template, Whole
+from ..settings import Count, NonNegative, Positive, Share, Template, Whole
 
 # run
 resume: Literal["auto"] | bool = "auto"  # auto goes on from the newest checkpoint; True needs one; False forbids one

@@ -7,35 +7,32 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from configurator import Config
-
 import torch
+from torch import nn
 
-from utils import hub
-from utils.errors import UserError
-from utils.files import sole_writer
-from utils.train import hardware
-from utils.train.checkpoints import Checkpoints
-from utils.train.folder import FORMAT, RunFolder, RunRecord, is_restart
-from utils.train.interfaces import Task
-from utils.train.logger import Logger
-from utils.train.muon import Muon
-from utils.train.optimizer import Optimizer, adamw
-from utils.train.parallel import ParallelModel, compiles, unsharded_weights
-from utils.train.plan import Plan, make_plan
-from utils.train.ranks import Ranks
-from utils.train.recorder import Recorder
-from utils.train.resuming import shipped_configs
-from utils.train.run import Run
-from utils.train.saver import Saver
-from utils.train.signals import StopSignals
-from utils.train.validation import Validation
+from .. import hub
+from ..errors import UserError
+from ..files import sole_writer
+from ..settings import Config
+from . import hardware
+from .checkpoints import Checkpoints, Saver
+from .folder import FORMAT, RunFolder, RunRecord, is_restart, shipped_configs
+from .optimizer import MakeOptimizer, Muon, Optimizer, adamw
+from .parallel import ParallelModel, compiles, unsharded_weights
+from .plan import Plan, make_plan
+from .ranks import Ranks, StopSignals
+from .recorder import Logger, Recorder
+from .run import Run
+from .task import Task, TaskData
+from .validation import Validation
 
 
 @contextmanager
 def start_run(config: Config, ranks: Ranks, task: Task) -> Iterator[Run]:
     """Yield a run whose model holds its starting weights. Exit if this is a dry run, or the run is complete."""
+    _check_settings(config, task)
     plan = make_plan(config, ranks, task)
+    ranks.say(config.call(_summary, task, plan, ranks))
     if advice := hardware.precision_advice(ranks.device, config.dtype):
         ranks.say(f"note: {advice}")
     if config.dry_run:
@@ -43,30 +40,67 @@ def start_run(config: Config, ranks: Ranks, task: Task) -> Iterator[Run]:
         ranks.say("dry run: nothing was trained or written")
         raise SystemExit(0)
     hardware.tune(ranks.device, plan.dtype, is_sharded=plan.n_shards > 1)
-    signals = StopSignals()
+    signals, folder = StopSignals(), Path(config.out_dir)
     with signals.caught(), hardware.explain_out_of_memory(), ExitStack() as lock:
-        ranks.on_main(lambda: lock.enter_context(sole_writer(Path(config.out_dir))))
+        ranks.on_main(lambda: lock.enter_context(sole_writer(folder)))
         recorder = _recorder(config, ranks, task, plan)
         plan = replace(plan, schedule=replace(plan.schedule, decay_iters=recorder.record.decay_iters))
-        model = _model(config, ranks, task, plan)
-        optimizer = None if config.eval_only else _optimizer(config, task, plan, model, recorder.resumes)
-        run = Run(
+        is_compiled = compiles(config.compile, ranks)
+        model = config.call(ParallelModel, task.model, ranks, getattr(torch, plan.dtype), plan.n_shards, is_compiled)
+        # Frozen weights aren't checkpointed: they are still those of the start.
+        tensors: dict[str, Any] = {"model": {n: w.detach() for n, w in model.parameters.items() if w.requires_grad}}
+        optimizer = None
+        if not config.eval_only:
+            make = config.call(_optimizer_maker, task.model.blocks, plan.dtype)
+            optimizer = Optimizer(model.parameters, make, config.weight_decay, config.grad_clip, task.model.part_rates)
+            tensors["optimizer"] = optimizer.state()
+            if config.preload_optimizer and task.preloaded and not recorder.resumes:
+                _preload_optimizer(optimizer, task.preloaded.path, ranks)
+            _rehearse(model, optimizer, task.data, with_largest_batch=config.memory_check or bool(config.compile))
+        per_step = task.data.examples_per_batch * plan.n_micro_steps * ranks.size
+        validation = config.call(
+            Validation,
             task=task,
-            plan=plan,
-            ranks=ranks,
             model=model,
-            optimizer=optimizer,
-            validation=_validation(config, task, plan, model, signals),
-            saver=_saver(config, model, optimizer),
-            recorder=recorder,
             signals=signals,
-            seed=config.seed,
-            log_interval=config.log_interval,
-            spike_factor=config.spike_factor,
-            debug_gradients=config.debug_gradients,
+            subset_size=config.eval_iters and config.eval_iters * per_step,
+            is_full=plan.validates_fully,
         )
+        saver = config.call(Saver, Checkpoints(folder / "checkpoints", ranks), tensors)
+        run = config.call(Run, task, plan, ranks, model, optimizer, validation, saver, recorder, signals)
         with run.recording():
             yield run
+
+
+def _check_settings(config: Config, task: Task) -> None:
+    has_val = len(task.data.val["val"]) > 0
+    if config.preload_optimizer and not task.preloaded:
+        raise UserError("preload_optimizer needs a finished run's folder, with its checkpoints, as preload_checkpoint.")
+    if config.overwrite and (config.eval_only or config.resume is True):
+        raise UserError("overwrite would discard the run that eval_only or resume=True is to read. Leave one out.")
+    if config.eval_only and not has_val:
+        raise UserError("eval_only needs validation rows. Hold some out, with val_fraction above 0.")
+    if not config.early_stopping_patience:
+        config.refuse(["early_stopping_min_delta"], "early_stopping_patience isn't set")
+    elif not has_val:
+        raise UserError("early_stopping_patience needs validation rows. Hold some out, with val_fraction above 0.")
+    if config.full_validation is False and (config.early_stopping_patience or task.data.benchmarks):
+        raise UserError("Early stopping and benchmarks come with full validations. Leave out full_validation=False.")
+    if config.spike_factor is not None and config.spike_factor <= 1:
+        raise UserError(f"spike_factor={config.spike_factor} would call every step a spike. Try 1.8.")
+
+
+def _summary(task: Task, plan: Plan, ranks: Ranks, *, batch_size: int, sharding_strategy: str) -> str:
+    n_params, n_trained = task.model.n_parameters(), task.model.n_parameters(only_trained=True)
+    trained = f", {n_trained:,} of them trained" if n_trained < n_params else ""
+    layout = f"FSDP {sharding_strategy}" if plan.n_shards > 1 else "DDP" if ranks.size > 1 else "one process"
+    unit = "blocks, packed with whole rows" if task.data.positions_per_batch else "rows"
+    return (
+        f"{n_params:,} parameters{trained}; {plan.dtype} on {ranks.device.type}, {layout}\n"
+        f"{plan.n_steps:,} steps ({plan.n_steps / plan.order.steps_per_epoch:,.2f} epochs) of "
+        f"{plan.identity['global_batch']} {unit}: batch_size {batch_size} x accumulation "
+        f"{plan.n_micro_steps} x ranks {ranks.size}"
+    )
 
 
 def _memory_estimate(task: Task, plan: Plan, ranks: Ranks, grad_checkpointing: bool) -> str:
@@ -92,11 +126,11 @@ def _recorder(config: Config, ranks: Ranks, task: Task, plan: Plan) -> Recorder:
     new = RunRecord(
         n_steps=plan.n_steps,
         decay_iters=plan.schedule.decay_iters,
-        started_from=task.preloaded.record if task.preloaded else None,
+        started_from=task.preloaded.record | {"weights": plan.identity["weights"]} if task.preloaded else None,
         identity=plan.identity,
         hub_revisions=dict(hub.revisions),
         began_in_format=FORMAT,
-        configs=list(shipped_configs(config)),
+        configs=list(shipped_configs(config.files)),
         given=list(config.given),
     )
     has_own_decay = config.lr_decay_iters is not None
@@ -119,7 +153,7 @@ def _recorder(config: Config, ranks: Ranks, task: Task, plan: Plan) -> Recorder:
         record = replace(record, decay_iters=record.n_steps)
     plain = {name: value for name, value in plan.identity.items() if not isinstance(value, dict)}
     settled = {name: plain.get(name, value) for name, value in config.items()}
-    logger = Logger(folder.path, plan.n_steps, config.csv_log, config.tensorboard_log)
+    logger = config.call(Logger, folder.path, plan.n_steps)
     start_wandb = partial(
         logger.start_wandb,
         project=config.wandb_project,
@@ -142,82 +176,32 @@ def _recorder(config: Config, ranks: Ranks, task: Task, plan: Plan) -> Recorder:
     )
 
 
-def _model(config: Config, ranks: Ranks, task: Task, plan: Plan) -> ParallelModel:
-    return ParallelModel(
-        task.model.module,
-        task.model.blocks,
-        task.model.weight_of,
-        ranks,
-        getattr(torch, plan.dtype),
-        plan.n_shards,
-        reshard_after_forward=config.sharding_strategy != "shard_grad_op",
-        grad_checkpointing=config.grad_checkpointing,
-        compile=compiles(config.compile, ranks),
-        tuned_blocks=task.model.tuned_blocks,
-    )
-
-
-def _optimizer(config: Config, task: Task, plan: Plan, model: ParallelModel, resumes: bool) -> Optimizer:
-    make = adamw(config.beta1, config.beta2)
-    if config.optimizer == "muon":
-        dtype = torch.bfloat16 if plan.dtype == "bfloat16" else torch.float32
-        make = partial(Muon, matrices=_block_matrices(task), betas=(config.beta1, config.beta2), dtype=dtype)
-    optimizer = Optimizer(model.parameters, make, config.weight_decay, config.grad_clip, task.model.part_rates)
-    if config.preload_optimizer and task.preloaded and not resumes:
-        path = task.preloaded.path
-        earlier = Checkpoints(path.parent / "checkpoints", model.ranks)
-        if path.name != "model" or not earlier.steps():
-            raise UserError(f"preload_optimizer needs a finished run with its checkpoints, and {path} is of none.")
-        earlier.load_newest({"optimizer": optimizer.state()}, earlier.steps()[-1:], set_aside=False)
-    # The largest batch shows a lack of memory now, and the compiler tunes its kernels to the first that it sees.
-    # DDP regroups gradients after a first pass, so even an empty one keeps resuming exact.
-    if config.memory_check or config.compile:
-        _rehearse(model, task.data.largest_batch())
-    elif model.ranks.size > 1:
-        _rehearse(model, task.data.train.batch([]))
-    optimizer.zero_grad()
-    return optimizer
-
-
-def _block_matrices(task: Task) -> list[torch.Tensor]:
-    linears = (layer for block in task.model.blocks for layer in block.modules() if isinstance(layer, torch.nn.Linear))
-    matrices: list[torch.Tensor] = [layer.weight for layer in linears if layer.weight.requires_grad]
+def _optimizer_maker(
+    blocks: list[nn.Module], dtype: str, *, optimizer: str, beta1: float, beta2: float
+) -> MakeOptimizer:
+    if optimizer == "adamw":
+        return adamw(beta1, beta2)
+    linears = (layer for block in blocks for layer in block.modules() if isinstance(layer, nn.Linear))
+    matrices = [layer.weight for layer in linears if layer.weight.requires_grad]
     if not matrices:
         raise UserError("optimizer=muon is for the blocks' matrices, and none of them trains. Use optimizer=adamw.")
-    return matrices
+    precision = torch.bfloat16 if dtype == "bfloat16" else torch.float32
+    return partial(Muon, matrices=matrices, betas=(beta1, beta2), dtype=precision)
 
 
-def _rehearse(model: ParallelModel, batch: Any) -> None:
-    outputs = model(batch.to(model.ranks.device))
-    sum(x.sum() for x in (outputs.values() if isinstance(outputs, dict) else [outputs])).backward()  # type: ignore[union-attr]
+def _preload_optimizer(optimizer: Optimizer, model_folder: Path, ranks: Ranks) -> None:
+    earlier = Checkpoints(model_folder.parent / "checkpoints", ranks)
+    if model_folder.name != "model" or not earlier.steps():
+        raise UserError(f"preload_optimizer needs a finished run with its checkpoints, and {model_folder} is of none.")
+    earlier.load_newest({"optimizer": optimizer.state()}, earlier.steps()[-1:], set_aside=False)
 
 
-def _validation(config: Config, task: Task, plan: Plan, model: ParallelModel, signals: StopSignals) -> Validation:
-    per_step = task.data.examples_per_batch * plan.n_micro_steps * model.ranks.size
-    is_asked_for = bool(config.full_validation or task.data.benchmarks)
-    return Validation(
-        data=task.data,
-        model=model,
-        signals=signals,
-        is_likelihood=task.is_likelihood,
-        is_online=task.is_online,
-        subset_size=config.eval_iters and config.eval_iters * per_step,
-        interval=config.eval_interval,
-        is_full=is_asked_for if config.eval_only else plan.validates_fully,
-        patience=config.early_stopping_patience,
-        min_delta=config.early_stopping_min_delta,
-    )
+def _rehearse(model: ParallelModel, optimizer: Optimizer, data: TaskData, with_largest_batch: bool) -> None:
+    """The largest batch shows a lack of memory now, and the compiler tunes its kernels to the first that it sees.
 
-
-def _saver(config: Config, model: ParallelModel, optimizer: Optimizer | None) -> Saver:
-    # Frozen weights aren't checkpointed: they are still those of the start.
-    trained = {name: weight.detach() for name, weight in model.parameters.items() if weight.requires_grad}
-    return Saver(
-        checkpoints=Checkpoints(Path(config.out_dir) / "checkpoints", model.ranks),
-        tensors={"model": trained, "optimizer": optimizer.state()} if optimizer else {"model": trained},
-        interval=config.save_interval,
-        permanent_interval=config.step_save_iters,
-        minutes=config.save_minutes,
-        n_kept=config.keep_checkpoints,
-        max_rollbacks=config.max_rollbacks if config.spike_factor else None,
-    )
+    DDP regroups gradients after a first pass, so even an empty one keeps resuming exact.
+    """
+    if with_largest_batch or model.ranks.size > 1:
+        outputs = model((data.largest_batch() if with_largest_batch else data.train.batch([])).to(model.ranks.device))
+        sum(x.sum() for x in (outputs.values() if isinstance(outputs, dict) else [outputs])).backward()  # type: ignore[union-attr]
+        optimizer.zero_grad()

@@ -13,16 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from utils.data.batch import pack
-from utils.data.chat import as_pieces
-from utils.data.exchanges import exchanges_of
-from utils.data.row_layout import NOTHING, Row, RowLayout
-from utils.data.template import ChatTemplate, Conversation
-from utils.errors import UserError
-from utils.nn.scoring import Head, product_dtype, summed_cross_entropy
-from utils.vision.batch import Collator, Encoded, VisionBatch
-from utils.vision.media import Image
-from utils.vision.scenes import Scene
+from ..data.batch import NOTHING, Row, RowShape, pack
+from ..errors import UserError
+from ..nn.scoring import Head, product_dtype, summed_cross_entropy
+from ..text.chat import as_pieces, exchanges_of
+from ..text.template import ChatTemplate, Conversation
+from .examples import Collator, Encoded, VisionBatch
+from .scenes import Image, Scene
 
 MODEL_TYPES = ("qwen2_5_vl", "idefics3")
 _VISUAL_INPUTS = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
@@ -141,7 +138,7 @@ class AdaptedCollator(Collator):
             tokens, targets = (np.pad(x, ((0, length - len(x)), (0, 0)), constant_values=NOTHING) for x in row[1:3])
             return row._replace(tokens=tokens, targets=targets)
 
-        layout = RowLayout(text_codebook_size=len(self.processor.tokenizer), block_size=self.block_size)
+        layout = RowShape(text_codebook_size=len(self.processor.tokenizer), block_size=self.block_size)
         batch = pack([padded(row) for row in rows], layout, split=split)
         n_frames = sum(scene.n_frames for scene in scenes)
         return VisionBatch(**vars(batch), visual=[scene.visual for scene in scenes], n_frames=n_frames)

@@ -1,5 +1,6 @@
-"""A stored vision-language model of either kind, which answers prompts for sample.py and the report."""
+"""A stored vision-language model's answers: for sample.py, and in a run's report, with where each glance looked."""
 
+import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -7,26 +8,32 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from configurator import Config
-
 import funcy
+import numpy as np
 import torch
+from matplotlib.figure import Figure
 
-from utils.errors import UserError
-from utils.files import fingerprint
-from utils.nn.drafts import Request
-from utils.nn.generation import Sampler
-from utils.nn.rounding import rounded
-from utils.nn.sampling import Sampling, published_sampling
-from utils.prepare.prompts import Prompt
-from utils.rewards.samples import Sample
-from utils.vision.adapted import AdaptedCollator
-from utils.vision.foveated import Foveated, FoveatedCollator, Glances
-from utils.vision.media import Media
-from utils.vision.scenes import Scene, as_turns, take_media
-from utils.vision.storage import open_vision_model
+from ..data.processor import Processor
+from ..data.samples import Job, Sample, sample_id
+from ..errors import UserError, at
+from ..files import fingerprint
+from ..layouts.layout import Prompt, Request
+from ..layouts.text import Text
+from ..nn.generation import Sampler, Sampling, published_sampling
+from ..nn.layers import rounded
+from ..pages.report import Cell, Section, answer_of_log, logged_rows, training_warnings, write_page
+from ..settings import Config
+from .adapted import AdaptedCollator
+from .examples import Scenes
+from .foveated import Foveated, FoveatedCollator, Glances
+from .scenes import Image, Media, Scene, as_turns, take_media
+from .storage import open_vision_model
 
 _MAX_NEW_TOKENS = 256
+_N_SCENES = 6
+_N_GLANCES = 4
+_MAX_TOKENS = 32
+_SIDE = 160
 
 
 def with_media(prompts: Sequence[Prompt], image: str | None, video: str | None, folder: Path) -> list[Prompt]:
@@ -35,12 +42,10 @@ def with_media(prompts: Sequence[Prompt], image: str | None, video: str | None, 
     placed = []
     for prompt in prompts:
         fields = prompt.fields | {"file_name": prompt.file_name}
-        try:
+        with at(prompt.origin):
             own = take_media(fields, folder)
             if len(stated) + bool(own) > 1:
                 raise UserError("it has more than one of --image, --video and a file of its own. Keep one.")
-        except UserError as error:
-            raise UserError(f"{prompt.origin}: {error}") from None
         if own and prompt.is_from_text:  # as in training, that is the answer
             fields["caption"] = prompt.text
             prompt = prompt._replace(text="")
@@ -71,10 +76,11 @@ class Answerer:
         is_public = isinstance(self.collator, AdaptedCollator)
         return published_sampling(self.model.tuned.generation_config.to_diff_dict()) if is_public else {}  # type: ignore[operator,union-attr]
 
-    def requests(self, prompts: Sequence[Prompt], say: Callable[[str], None]) -> list[Scene]:
+    def requests(self, prompts: Sequence[Prompt], say: Callable[[str], None]) -> list[tuple[Scene, Sample]]:
+        """Each scene with the fields of its samples."""
         scenes = []
         for prompt in prompts:
-            try:
+            with at(prompt.origin):
                 if prompt.context:
                     raise UserError("only an audio model takes an audio context. Leave it out.")
                 media = take_media(dict(prompt.fields), Path())
@@ -83,8 +89,6 @@ class Answerer:
                     raise UserError("it has no question. Ask one, such as --prompt='What is shown?'.")
                 scenes.append(Scene(media, as_turns(text, "user"), []))
                 self.collator.encode(scenes[-1])
-            except UserError as error:
-                raise UserError(f"{prompt.origin}: {error}") from None
         if not any(scene.media for scene in scenes):
             say("warning: no prompt has an image or video. Give --image or --video, or a field of that name")
         if n_captions := sum(prompt.is_from_text and not prompt.text for prompt in prompts):
@@ -92,31 +96,30 @@ class Answerer:
                 f"note: the 'text' of {n_captions:,} rows is a caption, so they are asked {self._caption_prompt!r}. "
                 "If it is their question, name that column 'prompt'"
             )
-        return scenes
+        return list(
+            zip(scenes, (one.fields | {"prompt": one.text or self._caption_prompt} for one in prompts), strict=True)
+        )
 
-    def fingerprint(self, scenes: Sequence[Scene]) -> str:
-        return fingerprint([[scene.prompt, [one.checksum() for one in scene.media]] for scene in scenes])
+    def fingerprint(self, requests: Sequence[tuple[Scene, Sample]]) -> str:
+        return fingerprint([[scene.prompt, [one.checksum() for one in scene.media]] for scene, _ in requests])
 
     def sample(
         self,
-        prompts: Sequence[Prompt],
-        scenes: Sequence[Any],
-        jobs: Sequence[tuple[int, int]],
+        requests: Sequence[tuple[Scene, Sample]],
+        jobs: Sequence[Job],
         sampling: Sampling,
         seed: int,
-        batch_size: int | None = None,
+        batch_size: int,
+        folder: Path,
     ) -> list[Sample]:
-        asked = {i: prompts[i].text or self._caption_prompt for i, _ in jobs}
+        """As LoadedModel.sample. An answer has no file to put into `folder`."""
         answers = []
-        for batch in funcy.chunks(batch_size or len(jobs), jobs):
-            answers += self.answer([scenes[i] for i, _ in batch], [[seed, *job] for job in batch], sampling)
+        for batch in funcy.chunks(batch_size, jobs):
+            answers += self.answer([requests[i][0] for i, _ in batch], [[seed, *job] for job in batch], sampling)
         return [
-            prompts[i].fields | {"id": f"{i:05d}_{k:03d}", "prompt": asked[i], "text": text, "is_cut": is_cut}
+            requests[i][1] | {"id": sample_id(i, k), "text": text, "is_cut": is_cut}
             for (i, k), (text, is_cut) in zip(jobs, answers, strict=True)
         ]
-
-    def write_audio(self, samples: Sequence[Sample], folder: Path) -> list[Sample]:
-        return list(samples)
 
     @torch.no_grad()
     def answer(self, scenes: Sequence[Scene], seeds: Sequence[list[int]], sampling: Sampling) -> list[tuple[str, bool]]:
@@ -130,9 +133,8 @@ class Answerer:
         hidden = partial(llm.hidden, seen=glances.tokens)
         seeing = SimpleNamespace(config=llm.config, head=llm.head, hidden=hidden)
         requests = [Request(prompt, [], seed) for prompt, seed in zip(prompts, seeds, strict=True)]
-        results = Sampler(seeing, self._dtype).generate(
-            requests, replace(sampling, max_new_tokens=limit), tokenizer.ends
-        )
+        sampler = Sampler(seeing, Text(llm.config, Processor(tokenizer)), self._dtype)
+        results = sampler.generate(requests, replace(sampling, max_new_tokens=limit))
         texts = [tokenizer.decode_continuation(i for i in ids[:, 0] if i not in tokenizer.ends) for ids in results]
         return [(text.strip(), int(ids[-1, 0]) not in tokenizer.ends) for text, ids in zip(texts, results, strict=True)]
 
@@ -157,3 +159,58 @@ class Answerer:
         ids, tokenizer = ids[0, inputs["input_ids"].shape[1] :].tolist(), self.collator.processor.tokenizer
         is_cut = len(ids) == limit and ids[-1] not in tokenizer.added_tokens_decoder
         return tokenizer.decode(ids, skip_special_tokens=True).strip(), is_cut
+
+
+def write_vision_report(folder: Path, examples: Scenes) -> None:
+    answerer = Answerer(folder / "model", torch.device("cpu"), "float32")  # the trained one fills the GPU
+    places = np.unique(np.linspace(0, len(examples) - 1, _N_SCENES).astype(int))
+    rows = []
+    for scene in map(examples.scene, places):
+        answer = answerer.answer([scene], [[0]], Sampling(temperature=0, max_new_tokens=_MAX_TOKENS))[0][0]
+        texts = [scene.prompt[-1]["content"], scene.sides[-1][0]["content"], answer]
+        rows.append([*({"text": text} for text in texts), _frames(answerer, scene)])
+    note = f"Greedy answers on {examples.split} rows."
+    if isinstance(answerer.model, Foveated):
+        note += " Yellow marks the last encoder layer's attention: the static query's first, then that of each glance."
+    section = Section("Answers", note, ["Prompt", "Given", "The model", "Frames"], rows)
+    logged = logged_rows(folder)
+    write_page(folder, answer_of_log(logged, _commands(folder)), training_warnings(logged), [section])
+
+
+def _commands(folder: Path) -> str:
+    samples = folder / "samples"
+    sample = ["python", "sample.py", f"--checkpoint={folder}", "--prompts=HELD_OUT.jsonl", f"--out_dir={samples}"]
+    rank = ["python", "rank.py", f"--samples={samples}", "--reward=YOUR_REWARD.py:score"]
+    return f"{shlex.join([*sample, '--num_samples=4'])}\n{shlex.join(rank)}\n# and both again for the starting model"
+
+
+def _frames(answerer: Answerer, scene: Scene) -> Cell:
+    frames = answerer.collator.framing.frames(scene.media, lambda image: image.resize((_SIDE, _SIDE)))
+    if not frames:
+        return {"text": ""}
+    if not isinstance(answerer.model, Foveated):
+        return _strip([(f"frame {i + 1}", frames[i], None) for i in _some(len(frames))])
+    glances = answerer.glance([scene])[1]
+    attention = glances.attention.flatten(0, 1)
+    per_frame = glances.attention.shape[1]
+    shown = [(f"glance {i + 1}", frames[i // per_frame], attention[i]) for i in _some(len(attention))]
+    return _strip([("static", frames[0], glances.coarse_attention[0, 0]), *shown])
+
+
+def _some(n: int) -> np.ndarray:
+    return np.unique(np.linspace(0, n - 1, _N_GLANCES).astype(int))
+
+
+def _strip(panels: Sequence[tuple[str, Image, torch.Tensor | None]]) -> Cell:
+    from ..pages.figures import png
+
+    figure = Figure((1.2 * len(panels), 1.35))
+    figure.subplots_adjust(0, 0, 1, 0.87, wspace=0.03)
+    for axes, (title, frame, attention) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
+        axes.imshow(frame if attention is None else frame.convert("L"), "gray", extent=(0, 1, 0, 1))
+        if attention is not None:
+            heat = attention.view(round(len(attention) ** 0.5), -1).numpy()
+            axes.imshow(heat, "inferno", alpha=0.6, vmin=0, extent=(0, 1, 0, 1), interpolation="bilinear")
+        axes.set_title(title, fontsize=8, pad=2)
+        axes.set_axis_off()
+    return {"image": png(figure)}

@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from utils.errors import UserError
-from utils.files import read_json
-from utils.nn.model_files import WEIGHTS, read_tensors
+from ..errors import UserError
+from ..files import read_json
+from ..model_files import WEIGHTS, read_tensors
 
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
 _THEIR_NAMES = {

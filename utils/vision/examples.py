@@ -1,30 +1,93 @@
-"""Check every scene once, index it, and serve batches of the training and validation rows."""
+"""Check every scene once, index it, and serve batches of them, in the form that both kinds of model share."""
 
 import os
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import funcy
 import numpy as np
+from torch import Tensor
 
-from utils.data.misfits import tell_of_left_out
-from utils.data.order import shuffled
-from utils.data.row_store import Entry, RowStore, open_store
-from utils.errors import UserError
-from utils.prepare.splitting import group_of, hold_out_groups
-from utils.progress_bar import progress_bar
-from utils.vision.batch import Collator, VisionBatch
-from utils.vision.media import Media
-from utils.vision.scenes import Scene, SceneReader
+from ..data.batch import NOTHING, Batch, Row
+from ..data.order import Mix
+from ..data.row_store import Entry, RowStore, open_store
+from ..data.selection import tell_of_left_out
+from ..errors import UserError
+from ..prepare.splits import group_of, hold_out_groups
+from ..resuming import progress_bar
+from .scenes import Framing, Media, Scene, SceneReader
 
 _THREADS = min(8, os.cpu_count() or 1)  # pillow and FFmpeg release the GIL
 _VAL, _TEST = 1, 2  # in the index; 0 is train
 _EQUAL_SIDES = "equal sides"
 _N_NAMED = 10  # of the skipped rows
+
+
+class Encoded(NamedTuple):
+    prompt: list[int]
+    replies: list[list[list[int]]]  # for each side: a turn to score, context, a turn to score, ...
+    visual: dict[str, Tensor]  # empty for a row of text
+    n_frames: int
+
+
+@dataclass(frozen=True)
+class VisionBatch(Batch):
+    visual: list[dict[str, Tensor]]
+    n_frames: int
+    openings: Batch | None = None  # the rows up to their last frame: all that the queries need
+
+    def _moved(self, move: Callable[[Tensor], Tensor]) -> "VisionBatch":
+        visual = [{name: move(tensor) for name, tensor in tensors.items()} for tensors in self.visual]
+        moved = super()._moved(move)
+        assert isinstance(moved, VisionBatch)
+        return replace(moved, visual=visual, openings=self.openings and self.openings._moved(move))
+
+    def __str__(self) -> str:
+        return f"{self.n_frames} frames, {super().__str__()}"
+
+
+@dataclass(frozen=True)
+class Collator(ABC):
+    """Turns scenes into a model's batches."""
+
+    framing: Framing
+    block_size: int
+
+    @abstractmethod
+    def _encode(self, scene: Scene) -> Encoded: ...
+
+    @abstractmethod
+    def collate(self, scenes: Sequence[Encoded], numbers: Sequence[int], split: str) -> VisionBatch:
+        """`numbers` has each scene's place in its split."""
+
+    def encode(self, scene: Scene) -> Encoded:
+        encoded = self._encode(scene)
+        if len(encoded.prompt) > self.block_size:
+            raise UserError(
+                f"its prompt and {encoded.n_frames} frames take {len(encoded.prompt):,} positions, and block_size is "
+                f"{self.block_size:,}. Raise that, or lower max_frames or the pixel budget."
+            )
+        return encoded
+
+    def has_equal_sides(self, scene: Encoded) -> bool:
+        """Whether a pair's sides differ only past the block."""
+        first, *others = self._rows(scene, 0)
+        return first.is_cut and any(np.array_equal(first.targets, other.targets) for other in others)
+
+    def _rows(self, scene: Encoded, number: int) -> list[Row]:
+        """One for each side. Only the assistant's turns are scored, and a long row loses its end."""
+        rows = []
+        for side, pieces in enumerate(scene.replies):
+            ids = np.concatenate([scene.prompt, *pieces]).astype(np.int64)[:, None]
+            is_scored = np.arange(1 + len(pieces)).repeat([len(scene.prompt), *map(len, pieces)]) % 2 == 1
+            targets, room = np.where(is_scored[:, None], ids, NOTHING)[1:], self.block_size
+            rows.append(Row(number * len(scene.replies) + side, ids[:-1][:room], targets[:room], len(targets) > room))
+        return rows
 
 
 @dataclass(frozen=True)
@@ -34,14 +97,11 @@ class Scenes:
     collator: Collator
     split: str
     rows: np.ndarray  # this split's, in the store
-    # With text_ratio: places in `rows`, and how many text rows an epoch draws.
-    visual: np.ndarray | None = None
-    text: np.ndarray | None = None
-    n_text: int = 0
-    seed: int = 0
+    parts: Sequence[np.ndarray] = ()  # with text_ratio: the places in `rows` of those with frames, and of the others
+    mix: Mix | None = None
 
     def __len__(self) -> int:
-        return len(self.rows) if self.visual is None else len(self.visual) + self.n_text
+        return len(self.mix or self.rows)
 
     def scene(self, place: int) -> Scene:
         row = self.store[self.rows[place]]
@@ -65,16 +125,12 @@ class Scenes:
         if not len(visual):
             raise UserError("text_ratio needs training rows with an image or video. Check the split column.")
         n_text = round(len(visual) * text_ratio / (1 - text_ratio))
-        return replace(self, visual=visual, text=text, n_text=n_text, seed=seed)
+        return replace(self, parts=[visual, text], mix=Mix([len(visual), len(text)], [len(visual), n_text], seed))
 
     def _places(self, indices: np.ndarray, epoch: int) -> np.ndarray:
-        if self.visual is None or self.text is None:
-            return indices
-        places, is_text = indices.copy(), indices >= len(self.visual)
-        places[~is_text] = self.visual[indices[~is_text]]
-        if is_text.any():
-            turns = (epoch * self.n_text + indices[is_text] - len(self.visual)) % len(self.text)
-            places[is_text] = self.text[shuffled(turns, len(self.text), self.seed, 0)]
+        places = indices.copy()
+        for where, part, own, _ in self.mix.draws(indices, epoch) if self.mix else ():
+            places[where] = self.parts[part][own]
         return places
 
 
@@ -85,11 +141,12 @@ def open_scenes(
     collator: Collator,
     model_settings: Any,
     paired: bool,
-    skip_broken: bool,
-    val_fraction: float,
     checks_rows: bool,
     cache: Path | None,
     say: Callable[[str], None],
+    *,
+    skip_broken: bool,
+    val_fraction: float,
 ) -> dict[str, Scenes]:
     """`model_settings` stands for all that decides a scene's length."""
     root = sources[0].absolute().parent

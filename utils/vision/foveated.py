@@ -14,20 +14,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model import GPT
-from utils.data.batch import Batch, pack
-from utils.data.chat import as_pieces, render
-from utils.data.exchanges import exchanges_of
-from utils.data.row_layout import NOTHING, Row, RowLayout
-from utils.data.tokenizer import Tokenizer
-from utils.nn.attention import SegmentAttention
-from utils.nn.scoring import summed_cross_entropy
-from utils.vision.batch import Collator, Encoded, VisionBatch
-from utils.vision.encoder import Encoder, EncoderConfig, Encoding
-from utils.vision.scenes import Scene
-from utils.vision.tracking import track
+from ..data.batch import NOTHING, Batch, Row, RowShape, pack
+from ..gpt import GPT
+from ..nn.attention import SegmentAttention
+from ..nn.scoring import summed_cross_entropy
+from ..text.chat import as_pieces, exchanges_of
+from ..text.tokenizer import Tokenizer
+from .encoder import Encoder, EncoderConfig, Encoding
+from .examples import Collator, Encoded, VisionBatch
+from .scenes import Scene
 
 _FRAMES = "\ue000frames\ue001"  # holds their place while the chat template is applied
+_LIKENESS_GAIN = 2.0  # a new query's features are about 0.1, so this leads until training finds a reason
 
 
 @dataclass(frozen=True)
@@ -143,7 +141,7 @@ class FoveatedCollator(Collator):
         if frames:
             next(turn for turn in prompt if turn["role"] == "user")["content"] += _FRAMES
         sides = [as_pieces(exchanges_of(tokenizer.template, prompt, side, set())) for side in scene.sides]
-        context = sides[0][0][0] if sides else render(tokenizer, prompt, add_generation_prompt=True)
+        context = sides[0][0][0] if sides else tokenizer.template.render(prompt, add_generation_prompt=True)
         before, _, after = context.partition(_FRAMES)
         glances = [NOTHING] * (self.glances_at_a_still if is_still else len(frames))
         ids = (tokenizer.encode_start(before) or [tokenizer.end_id]) + glances + tokenizer.encode_continuation(after)
@@ -162,7 +160,7 @@ class FoveatedCollator(Collator):
 
     def collate(self, scenes: Sequence[Encoded], numbers: Sequence[int], split: str) -> VisionBatch:
         scenes, is_glance = self.place(scenes)
-        layout = RowLayout(text_codebook_size=self.tokenizer.size, block_size=self.block_size)
+        layout = RowShape(text_codebook_size=self.tokenizer.size, block_size=self.block_size)
         rows = [row for scene, number in zip(scenes, numbers, strict=True) for row in self._rows(scene, number)]
         openings, pixels = [], []
         for scene in (scene for scene in scenes if scene.n_frames):
@@ -177,3 +175,23 @@ class FoveatedCollator(Collator):
         batch = pack(rows, layout, group_size=2 if len(rows) > len(scenes) else 1, split=split)
         n_frames = sum(map(len, pixels))
         return VisionBatch(**vars(batch), visual=visual, n_frames=n_frames, openings=pack(openings, layout))
+
+
+def track(patches: Tensor, places: Tensor, queries: Tensor, follows: Tensor) -> tuple[Tensor, Tensor]:
+    """What each glance saw and where, (F, G, width), and its attention, (F, G, P), over P patches.
+
+    A glance starts from what the one before it saw. A query that starts at random seldom learns to follow a thing: it
+    gets a gradient only once the language model reads the glance, which has a reason to only once the query is right.
+
+    patches: (F, P, width). places: their position embeddings, (P, width). queries: (F, G, width).
+    follows: (F,), whether a frame's glance goes on from the one before it.
+    """
+    width = patches.shape[-1:]
+    patches, places = F.layer_norm(patches, width), F.layer_norm(places - places.mean(dim=0), width)
+    last_seen, attention = patches.new_zeros(width), []
+    for own, query, goes_on in zip(patches, queries, follows, strict=True):
+        sought = query + goes_on * _LIKENESS_GAIN * F.rms_norm(last_seen, width)
+        attention.append((sought @ own.T * width[0] ** -0.5).softmax(dim=-1))
+        last_seen = (attention[-1][0] @ own).detach()
+    weights = torch.stack(attention)
+    return weights @ (patches + places), weights.detach().float()

@@ -1,25 +1,32 @@
-"""Read a user's folder, table or WebDataset shards as scenes: some media, a prompt and its replies."""
+"""Read a user's folder, table or WebDataset shards as scenes: upright RGB frames, a prompt and its replies."""
 
+import bisect
 import glob
+import hashlib
+import io
 import itertools
-import json
 import re
-import tarfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import funcy
+import numpy as np
 
-from utils.data.chat import Conversation
-from utils.errors import UserError
-from utils.extras import require
-from utils.prepare.fields import KNOWN_FIELDS, renamed
-from utils.prepare.table_layouts import records_of
-from utils.prepare.tables import TABLE_SUFFIXES, Fields, field_name, parse_list, read_table, suffix_of
-from utils.vision.media import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Media
+from ..data.tables import TABLE_SUFFIXES, read_table, renamed, suffix_of
+from ..errors import UserError, at, require
+from ..prepare.archives import sample_fields, tar_samples
+from ..prepare.records import KNOWN_FIELDS
+from ..prepare.row_forms import records_of
+from ..text.reading import Fields, parse_list
+from ..text.template import Conversation
 
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".ppm", ".pgm")
+VIDEO_SUFFIXES = (".mp4", ".mkv", ".webm", ".mov", ".avi", ".m4v", ".mpg", ".mpeg", ".gif")
+_CONTAINERS = "mov,matroska,avi,mpeg,mpegts,gif"  # FFmpeg would also follow playlists to other files and hosts
+Image = Any  # pillow's
+Shrink = Callable[[Image], Image]
 _MEDIA_FIELDS = ("file_name", "file_names", "image", "images", "video")
 _MEDIA_SUFFIXES = IMAGE_SUFFIXES + VIDEO_SUFFIXES
 _CAPTION_FIELDS = ("caption", "text", "label")
@@ -29,6 +36,116 @@ _REPLY_FIELDS = {"chosen", "rejected", "completion", "response", "output", "answ
 _TEXT_FIELDS = {"context", "tools", "chat_template_kwargs", *KNOWN_FIELDS} - {"score", *_CAPTION_FIELDS}
 FIELDS = (*_MEDIA_FIELDS, "caption", *KNOWN_FIELDS)
 _PLACEHOLDER = re.compile(r"<(image|video)>\n?|\n<(image|video)>$")  # as LLaVA's conversations mark the place
+
+
+class Media(NamedTuple):
+    file: str
+    member: str = ""  # in a tar file, at these bytes:
+    offset: int = 0
+    size: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.member} in {self.file}" if self.member else self.file
+
+    @property
+    def is_video(self) -> bool:
+        return (self.member or self.file).lower().endswith(VIDEO_SUFFIXES)
+
+    def open(self) -> io.BufferedIOBase:
+        if not self.member:
+            return Path(self.file).open("rb")
+        with Path(self.file).open("rb") as archive:
+            archive.seek(self.offset)
+            return io.BytesIO(archive.read(self.size))
+
+    def checksum(self) -> str:
+        with self.open() as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class Framing:
+    frame_rate: float = 1.0
+    min_frames: int = 1
+    max_frames: int = 64
+
+    def __post_init__(self) -> None:
+        if self.min_frames > self.max_frames:
+            raise UserError(f"min_frames={self.min_frames} is above max_frames={self.max_frames}. Change either.")
+
+    def frames(self, media: Sequence[Media], shrink: Shrink) -> list[Image]:
+        """Of a row. Each frame is shrunk as it is decoded, so that a video is never held at full size."""
+        is_several = len(media) > 1
+        if is_several and any(one.is_video for one in media):
+            raise UserError("a row has one video, or any number of images. Split it.")
+        kept = [media[i] for i in _evenly(len(media), min(len(media), self.max_frames))]
+        return [frame for one in kept for frame in self._decode(one, shrink)]
+
+    def _decode(self, media: Media, shrink: Shrink) -> list[Image]:
+        pillow = require("PIL.Image", "reading images")
+        errors = (require("av", "reading video").FFmpegError,) if media.is_video else (pillow.DecompressionBombError,)
+        try:
+            with media.open() as file:
+                return [shrink(frame) for frame in (self._video(file) if media.is_video else [_photo(pillow, file)])]
+        except (OSError, ValueError, SyntaxError, *errors) as error:
+            is_unknown = isinstance(error, pillow.UnidentifiedImageError)
+            cause = "it is no image" if is_unknown else getattr(error, "strerror", None) or error
+            raise UserError(f"{media} can't be read ({cause}). Repair or remove it.") from None
+
+    def _video(self, file: io.BufferedIOBase) -> Iterator[Image]:
+        with require("av", "reading video").open(file, "r", options={"format_whitelist": _CONTAINERS}) as container:
+            if not container.streams.video:
+                raise ValueError("it has no video stream")
+            stream = container.streams.video[0]
+            packets = _packets(container, stream)
+            keys = [time for time, is_key in packets if is_key]
+            if not keys:
+                raise ValueError("it has no frames")
+            times = [time for time, _ in packets if time >= keys[0]]
+            seconds = float((times[-1] - times[0]) * stream.time_base)
+            n_frames = min(max(round(seconds * self.frame_rate), self.min_frames), self.max_frames)
+            frame, decoded = None, iter(())
+            for time in (times[i] for i in _evenly(len(times), n_frames)):
+                key = keys[bisect.bisect_right(keys, time) - 1]
+                if frame is None or key > frame.pts:
+                    container.seek(key, stream=stream)
+                    decoded = container.decode(stream)
+                while frame is None or frame.pts < time:
+                    if (frame := next(decoded, None)) is None or frame.pts is None:
+                        raise ValueError("it ends too early")
+                yield frame.to_image().rotate(frame.rotation, expand=True)
+
+
+def _packets(container: Any, video: Any) -> list[tuple[int, bool]]:
+    """Each frame's time, and whether it is a key frame: without decoding, also where the header states no length."""
+    packets, seconds = [], 0.0
+    for packet in (packet for packet in container.demux() if packet.pts is not None):
+        seconds = max(seconds, float((packet.pts + (packet.duration or 0)) * packet.time_base))  # sound may last longer
+        if packet.stream.index == video.index:
+            if packet.is_corrupt:
+                raise ValueError("a frame is damaged or cut short")
+            packets.append((packet.pts, packet.is_keyframe))
+    # FFmpeg reads half of a download without complaint. Headers are a little off, even in a whole file.
+    if seconds < 0.9 * (stated := (container.duration or 0) / 1e6) - 1:
+        raise ValueError(f"it ends after {seconds:.1f} of its {stated:.1f} seconds")
+    return sorted(packets)
+
+
+def _evenly(n_available: int, n_wanted: int) -> np.ndarray:
+    """The middles of equal stretches."""
+    return ((np.arange(n_wanted) + 0.5) * n_available / max(1, n_wanted)).astype(int)
+
+
+def _photo(pillow: Any, file: io.BufferedIOBase) -> Image:
+    image = pillow.open(file)
+    if image.mode == "F" or (image.mode, image.format) == ("I", "TIFF"):
+        raise ValueError("its pixels aren't 8 or 16 unsigned bits, so white is unknown")
+    image = require("PIL.ImageOps", "reading images").exif_transpose(image)
+    if image.mode.startswith("I"):  # 16-bit grey, which pillow would clip to white
+        image = pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:  # what lies under a clear pixel is arbitrary
+        image = pillow.alpha_composite(pillow.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
 
 
 class Scene(NamedTuple):
@@ -81,15 +198,13 @@ class SceneReader:
     def read(self, source: Path) -> Iterator[tuple[str, Scene]]:
         rows = self._table(source) if _is_table(source) else _shard(source)
         for origin, fields, members in rows:
-            try:
+            with at(origin):
                 if isinstance(fields, UserError):
                     raise fields
                 # A row of text needn't have the other rows' columns.
                 has_media = members or any(self.renames.get(name, name) in _MEDIA_FIELDS for name in fields)
                 renames = self.renames if has_media else funcy.project(self.renames, fields)
                 yield origin, self._scene(origin, renamed(fields, renames), members, source.parent)
-            except UserError as error:
-                raise UserError(f"{origin}: {error}") from None
 
     def _table(self, source: Path) -> Iterator[tuple[str, Fields | UserError, list[Media]]]:
         return ((origin, fields, []) for origin, fields in read_table(source, self.encoding, (*FIELDS, *self.renames)))
@@ -165,32 +280,14 @@ def _is_table(path: Path) -> bool:
 
 
 def _shard(path: Path) -> Iterator[tuple[str, Fields | UserError, list[Media]]]:
-    """webdataset's reader only streams. A run reads rows in its own order, so we note where each member lies."""
-    key_and_kind = require("webdataset.tariterators", "reading shards").base_plus_ext
-    try:
-        with tarfile.open(path, "r:") as archive:
-            files = (member for member in archive if member.isfile() and not Path(member.name).name.startswith("."))
-            for key, group in itertools.groupby(files, lambda member: key_and_kind(member.name)[0]):
-                members = sorted(group, key=lambda member: (len(member.name), member.name))  # frame 2 before frame 10
-                if key:
-                    found = [Media(str(path), member.name, member.offset_data, member.size) for member in members]
-                    media = [one for one in found if one.member.lower().endswith(_MEDIA_SUFFIXES)]
-                    yield f"{path}, sample {key}", _sample_fields(found), media
-            is_whole = archive.offset < path.stat().st_size  # a whole one ends in empty blocks
-    except tarfile.TarError:
-        is_whole = False
-    if not is_whole:
-        raise UserError(f"{path} is not a whole, uncompressed tar file. Copy it again, or decompress it.")
-
-
-def _sample_fields(members: list[Media]) -> Fields | UserError:
-    fields: Fields = {}
-    for one in members:
-        try:
-            if one.member.lower().endswith(".json"):
-                fields = {field_name(name): value for name, value in json.load(one.open()).items()} | fields
-            elif one.member.lower().endswith(".txt"):
-                fields["caption"] = one.open().read().decode("utf-8-sig").strip()
-        except (ValueError, AttributeError) as error:
-            return UserError(f"{one.member} should be UTF-8 text, or a JSON object ({error}). Correct it.")
-    return fields
+    for key, members in tar_samples(path).items():
+        members.sort(key=lambda member: (len(member.name), member.name))  # frame 2 before frame 10
+        media = [Media(str(path), *member[:3]) for member in members if member.name.lower().endswith(_MEDIA_SUFFIXES)]
+        fields = sample_fields(path, [member for member in members if member.text is not None], None)
+        if (
+            isinstance(fields, dict)
+            and any(member.name.lower().endswith(".txt") for member in members)
+            and "text" in fields
+        ):
+            fields["caption"] = fields.pop("text")
+        yield f"{path}, sample {key}", fields, media

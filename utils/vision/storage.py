@@ -7,36 +7,37 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from configurator import Config
-
 import funcy
 import torch
 from torch import Tensor, nn
 
-from model import GPT
-from utils.errors import UserError
-from utils.extras import require
-from utils.files import fingerprint, read_json
-from utils.gpt.initialization import new_parameters
-from utils.gpt.storage import open_model, write_model
-from utils.hub import is_hub_id, load_from_transformers, transformers_folder
-from utils.nn.families import read_card, require_family, write_card
-from utils.nn.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, settle_adapter, stored_name
-from utils.nn.model_files import (
+from ..errors import UserError, require
+from ..files import fingerprint, read_json
+from ..gpt import GPT
+from ..gpt.storage import new_parameters, open_model, write_model
+from ..hub import is_hub_id, load_from_transformers, transformers_folder
+from ..model_files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
     WEIGHTS,
     find_model,
     hash_weights,
     list_tensors,
+    read_card,
     read_tensors,
+    require_family,
     save_tensors,
     weight_files,
+    write_card,
 )
-from utils.train.interfaces import WeightOf
-from utils.vision.adapted import MODEL_TYPES, Adapted, AdaptedCollator
-from utils.vision.batch import Collator
-from utils.vision.encoder import EncoderConfig, dinov2_weight
-from utils.vision.foveated import Foveated, FoveatedCollator, FoveatedConfig
-from utils.vision.media import Framing
+from ..nn.lora import Adapter, settle_adapter, stored_name
+from ..settings import Config
+from ..train.task import WeightOf
+from .adapted import MODEL_TYPES, Adapted, AdaptedCollator
+from .encoder import EncoderConfig, dinov2_weight
+from .examples import Collator
+from .foveated import Foveated, FoveatedCollator, FoveatedConfig
+from .scenes import Framing
 
 _LEAST_BLOCK_SIZE = 2048  # beside a language model of our own, which states no limit
 _PIXELS = {"max_pixels_single": 512 * 512, "max_pixels_sequence": 256 * 256}
@@ -70,17 +71,6 @@ def open_vision_model(path: Path | None, config: Config) -> Opened:
     return _open_adapted(path, config)
 
 
-def _framing(card: dict[str, Any], config: Config) -> Framing:
-    framing = Framing(**config.over(card, asdict(Framing())))
-    if framing.min_frames > framing.max_frames:
-        raise UserError(f"min_frames={framing.min_frames} is above max_frames={framing.max_frames}. Change either.")
-    return framing
-
-
-def _caption_prompt(card: dict[str, Any], config: Config) -> str:
-    return config.over(card, ["caption_prompt"]).get("caption_prompt", "")
-
-
 def _open_foveated(path: Path | None, config: Config) -> Opened:
     card = read_card(path, ["encoder", *funcy.without(asdict(FoveatedConfig()), "tracking")]) if path else {}
     own = FoveatedConfig(**config.over(card, asdict(FoveatedConfig())))
@@ -101,7 +91,10 @@ def _open_foveated(path: Path | None, config: Config) -> Opened:
     if stored.config.audio_streams or not stored.processor.tokenizer:
         raise UserError(f"{stored.path} is no text model with a tokenizer. Try --llm=HuggingFaceTB/SmolLM2-135M.")
     context = stored.config.max_position_embeddings or max(stored.config.block_size, _LEAST_BLOCK_SIZE)
-    framing, block_size = _framing(card, config), config.get("block_size") or card.get("block_size", context)
+    framing, block_size = (
+        Framing(**config.over(card, asdict(Framing()))),
+        config.get("block_size") or card.get("block_size", context),
+    )
     llm_config = replace(stored.config, block_size=block_size, dropout=0.0)
     with torch.device("meta"):
         model = Foveated(own, encoder, GPT(llm_config))
@@ -116,8 +109,10 @@ def _open_foveated(path: Path | None, config: Config) -> Opened:
             )
         return stored.tensor(rest) if part == "llm" else dinov2_weight(dino, encoder, rest, shape)
 
+    caption_prompt = config.over(card, ["caption_prompt"]).get("caption_prompt", "")
+
     def write(folder: Path, weights: Mapping[str, Tensor]) -> None:
-        write_card(folder, "foveated", settings | {"caption_prompt": _caption_prompt(card, config)})
+        write_card(folder, "foveated", settings | {"caption_prompt": caption_prompt})
         save_tensors(
             {name: weight for name, weight in weights.items() if not name.startswith("llm.")}, folder / WEIGHTS
         )
@@ -132,7 +127,7 @@ def _open_foveated(path: Path | None, config: Config) -> Opened:
         ),
         blocks=[*model.dino.layers, *model.llm.layers],
         settings=settings | {"llm": llm_config.essentials(), "tokenizer": stored.processor.fingerprint},
-        caption_prompt=_caption_prompt(card, config),
+        caption_prompt=caption_prompt,
         hash_weights=lambda: fingerprint(
             [hash_weights(path or dino), hash_weights(stored.path), None if path else config.seed]
         ),
@@ -160,7 +155,7 @@ def _open_adapted(path: Path, config: Config) -> Opened:
     if model_config.model_type not in MODEL_TYPES:
         raise UserError(f"{base} is a {model_config.model_type} model. Choose a Qwen2.5-VL or a SmolVLM (idefics3).")
     earlier = Adapter(card["lora_r"], card["lora_alpha"], tuple(card["lora_targets"])) if card else None
-    adapter = settle_adapter(config.get("lora_r"), config.get("lora_alpha"), config.get("lora_targets"), earlier)
+    adapter = config.call(settle_adapter, earlier)
     if is_trained and not adapter:
         raise UserError("A public image-text model is tuned through LoRA. Add --lora_r=16.")
     processor = _processor(base, setting, model_config)
@@ -168,7 +163,7 @@ def _open_adapted(path: Path, config: Config) -> Opened:
     tuned, loading = load_from_transformers("AutoModelForImageTextToText", base, setting, **options)
     if missing := sorted(loading["missing_keys"]):  # which transformers would draw at random
         raise UserError(f"{base} has no weights for {', '.join(missing[:4])}. Restore it from a copy.")
-    pixels, framing = _PIXELS | config.over(card, _PIXELS), _framing(card, config)
+    pixels, framing = _PIXELS | config.over(card, _PIXELS), Framing(**config.over(card, asdict(Framing())))
     context = model_config.get_text_config().max_position_embeddings
     block_size = config.get("block_size") or card.get("block_size", context)
     settings = {**pixels, **asdict(framing), "block_size": block_size}
@@ -183,8 +178,10 @@ def _open_adapted(path: Path, config: Config) -> Opened:
             if stored and weight.requires_grad:
                 weight.copy_(stored(name, weight.shape))
 
+    caption_prompt = config.over(card, ["caption_prompt"]).get("caption_prompt", "")
+
     def write(folder: Path, weights: Mapping[str, Tensor]) -> None:
-        write_card(folder, "image-text", settings | {"caption_prompt": _caption_prompt(card, config)})
+        write_card(folder, "image-text", settings | {"caption_prompt": caption_prompt})
         tuned.peft_config["default"].save_pretrained(folder)
         save_tensors(funcy.walk_keys(_in_peft_file, dict(weights)), folder / ADAPTER_WEIGHTS)
 
@@ -193,7 +190,7 @@ def _open_adapted(path: Path, config: Config) -> Opened:
         collator=AdaptedCollator(framing, block_size, processor, model_config, **pixels),
         blocks=list(tuned.get_decoder().layers),
         settings=settings | {"base": base},
-        caption_prompt=_caption_prompt(card, config),
+        caption_prompt=caption_prompt,
         hash_weights=partial(hash_weights, path),
         weight_of=None,
         write=write,

@@ -1,40 +1,29 @@
 """Join train_vlm.py's settings, its scenes and a model into a `Task` for the machinery."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from configurator import Config
+import funcy
 
-from utils.data.row_store import DEFAULT_CACHE
-from utils.errors import UserError
-from utils.nn.preloading import find_preloaded
-from utils.prepare.fields import renames_of
-from utils.prepare.split_names import splits_of_files
-from utils.train.interfaces import Task, TaskData, TaskModel
-from utils.train.ranks import Ranks
-from utils.train.resuming import checks_rows
-from utils.vision.examples import Scenes, open_scenes
-from utils.vision.foveated import Foveated
-from utils.vision.scenes import FIELDS, SceneReader, find_sources
-from utils.vision.storage import open_vision_model
+from ..data.row_store import DEFAULT_CACHE
+from ..errors import UserError
+from ..prepare.records import renames_of
+from ..prepare.splits import splits_of_files
+from ..settings import Config
+from ..train.folder import checks_rows
+from ..train.preloading import find_preloaded
+from ..train.ranks import Ranks
+from ..train.task import Task, TaskData, TaskModel
+from .examples import Scenes, open_scenes
+from .foveated import Foveated
+from .scenes import FIELDS, SceneReader, find_sources
+from .storage import open_vision_model
 
 # A resumed run compares what these lead to, or they change no update.
-_NOT_COMPARED = frozenset(
-    (
-        *(
-            "data_dir",
-            "text_data",
-            "columns",
-            "encoding",
-            "skip_broken",
-            "split_by_name",
-            "cache_dir",
-            "model_cache_loss_name",
-        ),
-        *("preload_checkpoint", "dino", "llm", "image_size", "max_total_frames", "tuned_parts"),
-    )
-)
+_NOT_COMPARED = ("text_data", "skip_broken", "dino", "llm", "image_size", "max_total_frames", "tuned_parts")
+_OF_PARTS = ("freeze_dino", "freeze_llm", "learning_rate", "lr_connector", "lr_dino", "lr_llm", "tuned_parts")
+_N_PEEKED = 100  # rows, to see whether there is video
 
 
 @dataclass(frozen=True)
@@ -47,26 +36,20 @@ class VisionInputs:
 
 def open_vision_inputs(config: Config, ranks: Ranks) -> VisionInputs:
     sources = find_sources(config.data_dir, "data_dir")
-    is_checked = checks_rows(config)
+    is_checked = config.call(checks_rows)
     named = splits_of_files(sources) if config.split_by_name and is_checked else {}
     sources += find_sources(config.text_data, "text_data") if config.text_data else []
-    preloaded = find_preloaded(
-        config.preload_checkpoint, Path(config.out_dir), config.overwrite, config.preload_optimizer, ranks
-    )
+    preloaded = config.call(find_preloaded, ranks)
+    reader = SceneReader(config.caption_prompt, config.encoding, renames_of(config.columns, FIELDS))
+    if config.tracking is None and not preloaded and "deep_query" not in config.given:
+        config["tracking"] = any(
+            one.is_video for _, scene in funcy.take(_N_PEEKED, reader.read(sources[0])) for one in scene.media
+        )
     opened = open_vision_model(preloaded.path if preloaded else None, config)
     model, cache = opened.model, Path(config.cache_dir or DEFAULT_CACHE)
-    splits = open_scenes(
-        sources,
-        named,
-        SceneReader(opened.caption_prompt, config.encoding, renames_of(config.columns, FIELDS)),
-        opened.collator,
-        opened.settings,
-        config.dpo,
-        config.skip_broken,
-        config.val_fraction,
-        is_checked,
-        None if config.dry_run else cache,
-        ranks.say,
+    reader, index = replace(reader, caption_prompt=opened.caption_prompt), None if config.dry_run else cache
+    splits = config.call(
+        open_scenes, sources, named, reader, opened.collator, opened.settings, config.dpo, is_checked, index, ranks.say
     )
     train, store = splits["val" if config.debug_val_only else "train"], splits["train"].store
     if not len(train):
@@ -81,33 +64,24 @@ def open_vision_inputs(config: Config, ranks: Ranks) -> VisionInputs:
     ranks.say(f"{len(train):,} training rows in an epoch, and {len(splits['val']):,} held out")
 
     weights = None if config.dry_run else ranks.on_main(opened.hash_weights)
-    task = Task(
-        model=TaskModel(
-            module=model,
-            blocks=opened.blocks,
-            weight_of=opened.weight_of,
-            write=opened.write,
-            read=opened.read,
-            **(_parts(model, config) if isinstance(model, Foveated) else {"writes_frozen_weights": False}),
-        ),
-        data=TaskData(
-            train=train,
-            val={"val": splits["val"]},
-            seed=config.seed,
-            examples_per_batch=config.batch_size // (2 if config.dpo else 1),
-            fits=lambda frames: frames.sum() <= config.max_total_frames,
-        ),
-        preloaded=preloaded.noting(weights=weights) if preloaded else None,
-        identity={
-            "trainer": "train_vlm.py",
-            "data": store.fingerprint,
-            "weights": weights,
-            "caption_prompt": opened.caption_prompt,
-            **opened.settings,
-        },
-        covered_settings=_NOT_COMPARED,
-        is_likelihood=not config.dpo,
+    task_model = TaskModel(
+        module=model,
+        blocks=opened.blocks,
+        weight_of=opened.weight_of,
+        write=opened.write,
+        read=opened.read,
+        identity={"weights": weights, "caption_prompt": opened.caption_prompt, **opened.settings},
+        **(_parts(model, config.only(_OF_PARTS)) if isinstance(model, Foveated) else {"writes_frozen_weights": False}),
     )
+    task_data = TaskData(
+        train=train,
+        val={"val": splits["val"]},
+        seed=config.seed,
+        examples_per_batch=config.batch_size // (2 if config.dpo else 1),
+        identity={"data": store.fingerprint},
+        fits=lambda frames: frames.sum() <= config.max_total_frames,
+    )
+    task = Task(task_model, task_data, preloaded, _NOT_COMPARED, is_likelihood=not config.dpo)
     data = [store.fingerprint, len(splits["val"])]
     return VisionInputs(task, splits, {"weights": weights, "architecture": opened.settings, "data": data}, cache)
 

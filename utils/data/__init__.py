@@ -1,1 +1,0 @@
-"""User files -> records -> shards -> the rows of a step -> a packed batch."""

@@ -1,1 +1,0 @@
-"""The decision model, its data and its calibration."""

@@ -1,0 +1,139 @@
+"""What make_voice.py writes between its stages: the prompts to tune on and to judge by, and the page to listen to."""
+
+import random
+from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import funcy
+
+from ..audio.recordings import Clip, read_at_own_rate, write_wav
+from ..data.folder import TEST_FOLDER, is_data_folder, open_data
+from ..data.samples import Sample, read_samples
+from ..errors import UserError
+from ..files import read_json, write_jsonl
+from ..pages.report import Answer, Cell, Section, render_page, sound_cell
+from ..preference.comparison import DIFFERENCE, table_lines
+from ..prepare.records import Record
+
+_REFERENCE_SECONDS = 3.0
+_STAGES = {  # evaluate.py's names -> ours
+    "real recordings": "Recording",
+    "codec round trips": "Through the codec",
+    "baseline": "Pretrained",
+    "checkpoint": "Tuned",
+    DIFFERENCE: "Tuned - pretrained (95% interval)",
+}
+_N_SHOWN = 8
+
+
+def speaker_of(record: Record) -> str:
+    return _speaker_in(record.meta)
+
+
+def _speaker_in(meta: dict[str, Any]) -> str:
+    return str(meta.get("artist") or meta.get("speaker") or "").strip()
+
+
+def has_several_voices(records: Iterable[Record]) -> bool:
+    return len(set(map(speaker_of, records))) > 1
+
+
+def prepared_splits(records: list[Record], data_dir: Path) -> dict[str, list[Record]]:
+    """Those to tune on, and to judge by: the test rows, or else validation's. Preparation may have skipped some."""
+
+    def prepared_in(folder: Path, split: str) -> list[Record]:
+        if not is_data_folder(folder):
+            return []
+        metas = open_data(folder, "").metas[split]
+        rows = {(meta["file_name"], meta["text"], _speaker_in(meta)) for meta in metas}
+        stated = (record for record in records if split == "val" or record.split in (None, "train"))
+        return [record for record in stated if (_clip(record).name, record.prompt, speaker_of(record)) in rows]
+
+    val, test = prepared_in(data_dir, "val"), prepared_in(data_dir / TEST_FOLDER, "val")
+    judged = [record for record in test or val if record.split != "train"] or test or val
+    held_out = {record.prompt for record in val + test}
+    trained = prepared_in(data_dir, "train")
+    unheard = [record for record in trained if record.prompt not in held_out]
+    if not unheard:
+        raise UserError("Every sentence is also held out, so none is left to tune on. Split the input by sentence.")
+    return {"train": unheard, "val": judged}
+
+
+def write_tables(
+    folder: Path, splits: dict[str, list[Record]], fits: Callable[[str], bool], most: dict[str, int]
+) -> dict[str, int]:
+    """Write train.jsonl and val.jsonl, and return their lengths. A voice is known by one clip, which is no prompt's."""
+    folder.mkdir(exist_ok=True)
+    everyone = splits["train"] + splits["val"]
+    by_speaker = funcy.group_by(speaker_of, splits["val"]) | funcy.group_by(speaker_of, splits["train"])
+    references = {name: min(own, key=_distance_from_a_good_length) for name, own in by_speaker.items()}
+    voice_field = "reference_audio" if has_several_voices(everyone) else "speaker_audio"
+    numbers = {name: i for i, name in enumerate(references)}
+
+    @funcy.memoize
+    def voice(speaker: str) -> str:
+        return _copy(references[speaker], folder, f"voice_{numbers[speaker]}.wav")
+
+    lengths = {}
+    for split, records in splits.items():
+        others = (record for record in records if record is not references[speaker_of(record)])
+        distinct = funcy.ldistinct(others, key=lambda record: (record.prompt, speaker_of(record)))
+        places = random.Random(0).sample(range(len(distinct)), len(distinct))
+        kept = sorted(funcy.take(most[split], (i for i in places if fits(str(distinct[i].prompt)))))
+        rows: list[dict[str, Any]] = []
+        for i in kept:
+            rows.append({"prompt": distinct[i].prompt, voice_field: voice(speaker_of(distinct[i]))})
+            if split == "val":
+                rows[-1]["file_name"] = _copy(distinct[i], folder, f"val_{i}.wav")
+        write_jsonl(folder / f"{split}.jsonl", rows)
+        lengths[split] = len(rows)
+    return lengths
+
+
+def _clip(record: Record) -> Clip:
+    assert isinstance(record.sides[0], Clip)
+    return record.sides[0]
+
+
+def _distance_from_a_good_length(record: Record) -> float:
+    return abs(_clip(record).seconds - _REFERENCE_SECONDS)
+
+
+def _copy(record: Record, folder: Path, name: str) -> str:
+    """The recording may be a span of a file, or lie in an archive."""
+    write_wav(folder / name, *read_at_own_rate(_clip(record)))
+    return name
+
+
+def write_voice_page(
+    folder: Path, judged: Path, titles: dict[str, str], settings: Mapping[str, Any], given: Collection[str]
+) -> str:
+    """Return its headline. `judged` is the out_dir of evaluate.py, and the first of `titles` is the word errors."""
+    table = read_json(judged / "evaluation.json")["speech"]
+    headings, *lines = table_lines({stage: table[stage] for stage in _STAGES if stage in table}, titles)
+    errors = next(iter(titles))
+    before, after = (table[stage][errors]["value"] for stage in ("baseline", "checkpoint"))
+    low, high = table[DIFFERENCE][errors]["interval"] or (0, 0)
+    folders = {
+        _STAGES[stage]: judged / stage.replace(" ", "_") for stage in _STAGES if stage in table.keys() - {DIFFERENCE}
+    }
+    samples = {stage: read_samples(place)[2] for stage, place in folders.items()}
+    answer = Answer(
+        verdict="better" if high < 0 else "worse" if low > 0 else "can't tell",
+        headline=f"Word errors are {before:.1%} after pretraining, and {after:.1%} after tuning",
+        text=f"On {len(samples['Tuned'])} held-out sentences. Under each clip is what the first judge heard.",
+        rows=[[_STAGES[stage], *cells] for stage, *cells in lines],
+        columns=headings,
+    )
+    shown = zip(*(own[:_N_SHOWN] for own in samples.values()), strict=True)
+    rows = [[{"text": clips[0]["prompt"]}, *map(_cell, folders.values(), clips)] for clips in shown]
+    sections = [Section("Clips", "All but the recordings are synthetic speech.", ["Prompt", *folders], rows)]
+    render_page(folder, folder.resolve().name, settings, given, answer, [], sections)
+    return answer.headline
+
+
+def _cell(folder: Path, sample: Sample) -> Cell:
+    return sound_cell(*read_at_own_rate(Clip(folder / sample["file_name"]))) | {
+        "text": next(iter(sample["heard"].values()))
+    }

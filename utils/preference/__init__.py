@@ -1,1 +1,0 @@
-"""Preference objectives, the reference cache, and pairing."""

@@ -1,1 +1,0 @@
-"""A user's files -> records -> a data folder."""

@@ -1,1 +1,0 @@
-"""Ranks, the optimizer step, checkpoints and logging. Knows no model and no loss."""

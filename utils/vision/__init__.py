@@ -1,1 +1,0 @@
-"""Vision-language models and their data."""
