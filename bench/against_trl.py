@@ -25,6 +25,7 @@ from utils.data.folder import open_data
 from utils.data.selection import examples_of
 from utils.files import write_jsonl
 from utils.gpt.storage import open_model
+from utils.layouts import layout_of
 from utils.model_files import find_model
 from utils.prepare.row_forms import split_implicit_prompt
 from utils.text.tokenizer_files import load_tokenizer
@@ -52,10 +53,12 @@ def _ours(model: Path, pairs: Path, work: Path, dtype: str) -> _Result:
     places: dict[str, Any] = {"preload_checkpoint": model, "data_dir": work / "data", "out_dir": work / "run"}
     job = timed(command("train_dpo.py", "config/dpo_smollm.py", *flags, **places, dtype=dtype))
 
-    rows, config = read_metrics(work / "run"), open_model(model).config
-    examples = examples_of(open_data(work / "data", ""), "train", config, paired=True)
+    rows, stored = read_metrics(work / "run"), open_model(model)
+    examples = examples_of(
+        open_data(work / "data", ""), "train", layout_of(stored.config, stored.processor), paired=True
+    )
     with torch.device("meta"):
-        shape = GPT(config)
+        shape = GPT(stored.config)
     flops = [shape.flops(examples.batch(step)) for step in funcy.chunks(4, range(len(examples)))]
     seconds = sum(needed / row["flops_per_second"] for needed, row in zip(flops, rows, strict=True))
     figures = {"steps, s": seconds, "whole job, s": prepared.seconds + job.seconds, "peak GB": job.peak_gb}

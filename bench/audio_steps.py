@@ -1,24 +1,36 @@
-"""Training steps of a 13-stream model on uneven random rows, our way and the usual padded way. The benches share it."""
+"""Training steps of a 13-stream model on uneven random rows, our way and the usual padded way.
 
+$ python -m bench.audio_steps padded [ROUNDS]
+$ python -m bench.audio_steps full_size [float32 | bfloat16]
+"""
+
+import multiprocessing
 import statistics
+import sys
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from bench.common import matmul_rate, spread
 from model import GPT, GPTConfig
 from utils.data.batch import NOTHING, Batch, Row, StoredRow, pack
+from utils.data.processor import Processor
 from utils.gpt.starting_model import starting_weight
+from utils.layouts import layout_of
 from utils.train import hardware
 from utils.train.optimizer import Optimizer, adamw
 from utils.train.parallel import ParallelModel
 from utils.train.ranks import Ranks
+from utils.train.task import TaskModel
 
 FULL_SIZE = GPTConfig(  # config/pretrain_music.py
     text_codebook_size=60_001,
@@ -93,8 +105,9 @@ def build(config: GPTConfig, way: str, device: torch.device, dtype: str) -> Para
         model = _Padded(config) if way.startswith("padded") else GPT(config)
     hardware.tune(device, dtype)
     weight_of = partial(starting_weight, model, None, 0)
-    precision = getattr(torch, dtype)
-    return ParallelModel(model, list(model.layers), weight_of, Ranks(device), precision, compile=way == "compiled")
+    unstored: Any = {"write": None, "read": None, "identity": {}}
+    task = TaskModel(module=model, blocks=list(model.layers), weight_of=weight_of, **unstored)
+    return ParallelModel(task, Ranks(device), getattr(torch, dtype), 1, compile=way == "compiled")
 
 
 def _objective(summed: Tensor, batch: Batch, paired: bool) -> Tensor:
@@ -113,7 +126,7 @@ def measure(
     assert isinstance(model.module, GPT)
     seconds, n_positions, flops, losses = [], [], [], []
     for _ in range(1 + n_steps):
-        rows = [audio_row(config, row) for row in random_rows(config, n_rows, paired, rng)]
+        rows = layout_of(config, Processor()).rows(random_rows(config, n_rows, paired, rng))
         batch = pack(rows, config, 2 if paired else 1).to(device)
         length = config.block_size if way == "padded to the block" else max(len(row.tokens) for row in rows)
         inputs = [x.to(device) for x in _pad(rows, length)] if way.startswith("padded") else [batch]
@@ -130,3 +143,31 @@ def measure(
     rates: dict[str, Sequence[float]] = {"tokens_per_second": n_positions, "flops_per_second": flops}
     medians = {name: statistics.median(np.divide(amounts, seconds)[1:]) for name, amounts in rates.items()}
     return medians | hardware.memory_figures(device) | {"last_loss": losses[-1]}
+
+
+def _beside_padded_rows(n_rounds: str = "3") -> None:
+    """DPO on the CPU. Both sides have our malloc settings."""
+    results = defaultdict[str, list[dict[str, float]]](list)
+    for way in ("eager", "padded to the block", "padded to the longest row") * int(n_rounds):
+        with multiprocessing.get_context("spawn").Pool(1) as fresh:  # so that each has its own peak memory
+            results[way].append(fresh.apply(measure, (CPU_SIZE, way, True, torch.device("cpu"), "float32", 3)))
+    for way, runs in results.items():
+        speed, memory = ([run[name] for run in runs] for name in ("tokens_per_second", "peak_memory_gb"))
+        print(f"{way}: {spread(speed, 0)} tokens/s, {spread(memory, 2)} GB, last loss {runs[0]['last_loss']:.6f}")
+
+
+def _full_size(dtype: str = "float32") -> None:
+    """On this CPU and shorter rows, as a share of the best rate of matrix products."""
+    best = matmul_rate(dtype)
+    for job in ("pretraining", "DPO"):
+        result = measure(SHORT_ROWS, "eager", job == "DPO", torch.device("cpu"), dtype, n_steps=2, n_rows=2)
+        best = max(best, matmul_rate(dtype))
+        print(
+            f"{job}: {result['tokens_per_second']:.0f} tokens/s, {result['flops_per_second'] / best:.0%} of "
+            f"{best / 1e9:.0f} GFLOP/s, {result['peak_memory_gb']:.1f} GB",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    (_full_size if sys.argv[1] == "full_size" else _beside_padded_rows)(*sys.argv[2:])

@@ -6,7 +6,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -51,38 +51,6 @@ def spread(values: Sequence[float], digits: int = 1) -> str:
 
 def read_metrics(run: Path) -> list[dict[str, float]]:
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-
-
-def tree_memory_mb(pid: int, field: str) -> list[float]:
-    """A field of /proc/PID/smaps_rollup, such as Pss or Anonymous, of a process and each of its descendants."""
-    try:
-        rollup = Path(f"/proc/{pid}/smaps_rollup").read_text()
-        children = [
-            child for task in Path(f"/proc/{pid}/task").iterdir() for child in (task / "children").read_text().split()
-        ]
-        own = int(rollup.split(f"\n{field}:")[1].split()[0]) / 1024
-    except (OSError, IndexError):  # it has just ended
-        return [0.0]
-    return [own, *(size for child in children for size in tree_memory_mb(int(child), field))]
-
-
-def watch(
-    arguments: list[str],
-    field: str,
-    until: Callable[[], bool] = lambda: False,
-    of_processes: Callable[[list[float]], float] = sum,
-) -> tuple[float, float]:
-    """Run a command to its end, or until a condition holds. Return its seconds and peak memory in MB."""
-    start, peak = time.perf_counter(), 0.0
-    with subprocess.Popen(arguments, stdout=subprocess.DEVNULL) as process:
-        while process.poll() is None and not until():
-            peak = max(peak, of_processes(tree_memory_mb(process.pid, field)))
-            time.sleep(0.2)
-        seconds = time.perf_counter() - start
-        if process.poll():
-            raise RuntimeError(f"{arguments} failed")
-        process.kill()
-    return seconds, peak
 
 
 def fast_dtype() -> str:

@@ -35,7 +35,7 @@ _GGUF_NAMES |= {"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn
 def _ours(model: LoadedModel, texts: list[Any], n_each: int, sampling: Sampling) -> int:
     prompts = [Prompt("", text, {}) for text in texts]
     jobs = [(i, k) for i in range(len(texts)) for k in range(n_each)]
-    return sum(len(one["ids"]) for one in model.sample(prompts, model.requests(prompts, print), jobs, sampling, 0))
+    return sum(len(one["ids"]) for one in model.sample(model.layout.requests(prompts, print), jobs, sampling, 0))
 
 
 def _theirs(model: Any, inputs: Any, **options: Any) -> int:
@@ -91,7 +91,7 @@ def _race(title: str, rates: dict[str, Callable[[], float]], n_rounds: int) -> N
 def main() -> None:
     tune(_CPU, "float32")
     path = find_model(_MODEL, "checkpoint")
-    ours = LoadedModel(path, _CPU, "float32")
+    ours = LoadedModel.open(path, _CPU, "float32")
     theirs = AutoModelForCausalLM.from_pretrained(_MODEL, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(_MODEL, padding_side="left")
     story = ["The long history of the river towns began when"]

@@ -11,7 +11,7 @@ import runpy
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -20,14 +20,16 @@ import funcy
 import numpy as np
 import PIL.Image
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from bench.common import command, run_script
-from bench.patch_tokens import every_patch
+from utils.data.batch import NOTHING
 from utils.files import write_jsonl
 from utils.nn.generation import Sampling
 from utils.vision.answering import Answerer
-from utils.vision.foveated import Foveated, track
+from utils.vision.examples import Encoded, VisionBatch
+from utils.vision.foveated import Foveated, FoveatedCollator, Glances, track
 from utils.vision.scenes import Image, Media, Scene, as_turns
 
 _ITEMS = ("banana", "carrots", "cucumber", "milk", "pineapple", "tomato")
@@ -35,16 +37,40 @@ _PLACES = ("northwest", "northeast", "southwest", "southeast")
 _QUESTION = "Where does it end?"
 _N_VIDEOS = {"train": 2400, "val": 300, "test": 600}
 _N_LATER_FRAMES = 2
-_SIDE, _ITEM_SIDE, _SCRAP_SIDE = 112, 48, 14
+_SIDE, _ITEM_SIDE, _SCRAP_SIDE, _PATCH_SIDE = 112, 48, 14, 14
 _SMALL_LLM: dict[str, Any] = {"n_layer": 2, "n_head": 4, "d_head": 32, "max_iters": 0, "report": False}
 _TRAINING: dict[str, Any] = {"image_size": _SIDE, "freeze_dino": True, "learning_rate": 1e-3, "warmup_iters": 10}
 _TRAINING |= {"epochs": 1, "eval_interval": 0, "eval_iters": 2, "full_validation": False, "log_interval": 50}
 _MODELS: dict[str, dict[str, Any]] = {
     "tracking": {"tracking": True},
     "coarse": {"tracking": True, "coarse_only": True},
-    "untracked": {},
+    "untracked": {"tracking": False},
     "patches": {"tracking": True, "coarse_only": True, "report": False},
 }
+
+
+class _EveryPatch(Foveated):
+    """The peer: the same encoder and language model, with a token for each patch."""
+
+    def glance(self, batch: VisionBatch, whole_rows: bool = False) -> Glances:
+        """Each patch as a `tracking` glance would give it, with its place."""
+        patches, places = self.dino.patch_states(batch.visual[0]["pixels"]), self.dino.position_embeddings[0, 1:]
+        width = patches.shape[-1:]
+        features = F.layer_norm(patches, width) + F.layer_norm(places - places.mean(dim=0), width)
+        tokens = self.config.visual_scale * self.connector.projection(F.rms_norm(features, width))
+        attention = torch.eye(len(places)).expand(len(patches), -1, -1)
+        return Glances(tokens.flatten(0, 1), attention, attention, None)
+
+
+class _EveryPatchCollator(FoveatedCollator):
+    def _encode(self, scene: Scene) -> Encoded:
+        encoded, n_patches = super()._encode(scene), (self.image_size // _PATCH_SIDE) ** 2
+        return encoded._replace(prompt=[i for i in encoded.prompt for _ in range(n_patches if i == NOTHING else 1)])
+
+
+def _every_patch() -> AbstractContextManager[Any]:
+    """While this holds, a foveated model that is opened is the peer."""
+    return mock.patch.multiple("utils.vision.storage", Foveated=_EveryPatch, FoveatedCollator=_EveryPatchCollator)
 
 
 def _video(photos: dict[str, list[Image]], rng: np.random.Generator) -> tuple[list[Image], str]:
@@ -155,7 +181,7 @@ def main() -> None:
     for name in models.split(","):
         run, places = Path("".join([name, *flags])), {"data_dir": "training.jsonl", "llm": "llm"}
         own = [f"--{key}={value}" for key, value in (_TRAINING | places).items() if f"--{key}=" not in "".join(flags)]
-        with every_patch() if name == "patches" else nullcontext():
+        with _every_patch() if name == "patches" else nullcontext():
             _train_in_this_process(*own, *flags, out_dir=run, **_MODELS[name])
             _measure(run, rows)
 

@@ -2,12 +2,15 @@
 
 import ast
 import graphlib
+import re
+import subprocess
 import sys
+from importlib.util import resolve_name
 
-from tests.helpers import ROOT
+from tests.helpers import ROOT, arguments
 
 FAMILIES = ("utils.gpt", "utils.vision", "utils.decision")
-MIDDLE = ("model", "utils.preference", "utils.rewards", "utils.pages", "utils.prepare")
+MIDDLE = ("model", "utils.preference", "utils.rewards", "utils.pages", "utils.prepare", "utils.nn", "utils.layouts")
 FILES = {
     ".".join(p.relative_to(ROOT).with_suffix("").parts): p for p in [*ROOT.glob("*.py"), *ROOT.glob("utils/**/*.py")]
 }
@@ -21,11 +24,11 @@ def imported_names(module):
     names = set()
     for node in ast.walk(ast.parse(FILES[module].read_text())):
         if isinstance(node, ast.Import):
-            # The nanopref package redirects only `from ... import`.
-            assert not {alias.name for alias in node.names} & FILES.keys(), f"{module} has a plain import"
+            names |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
-            assert node.level == 0, f"{module} has a relative import"
-            names |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
+            name = resolve_name("." * node.level + (node.module or ""), f"nanopref.{module}".rpartition(".")[0])
+            name = name.removeprefix("nanopref.")
+            names |= {name, f"{name}.__init__", *(f"{name}.{alias.name}" for alias in node.names)}
     return names
 
 
@@ -52,6 +55,29 @@ def test_imports_go_down_and_nothing_imports_a_script():
 def test_the_machinery_knows_no_model():
     for module in (name for name in FILES if name.startswith("utils.train")):
         assert not [name for name in imports_of(module) if name.startswith(("utils.nn", "utils.audio"))], module
+
+
+def test_the_networks_parts_know_nothing_of_training():
+    for module in (name for name in FILES if room(name) in ("model", "utils.nn", "utils.layouts")):
+        assert "utils.train" not in map(room, imports_of(module)), module
+
+
+def test_the_rooms_import_each_other_by_relative_names():
+    """So that they also load as nanopref.utils, beside a program's own utils."""
+    for module in (name for name in FILES if name.startswith("utils")):
+        assert not re.search(r"^ *(from|import) (utils|configurator)\b", FILES[module].read_text(), re.M), module
+
+
+def test_only_the_table_of_layouts_knows_which_there_are():
+    asking = r"isinstance\(.*\b(Text|Delay|Aligned|Csm|Flattened)\b|(shape|config)\.(is_aligned|turn_ids|hears_itself)"
+    assert {room(module) for module, path in FILES.items() if re.search(asking, path.read_text())} == {"utils.layouts"}
+
+
+def test_dpo_on_text_imports_nothing_of_vision_decisions_rewards_or_codecs(dpo):
+    line = [sys.executable, "-X", "importtime", ROOT / "train_dpo.py", *arguments([], dpo)]
+    done = subprocess.run(line, capture_output=True, text=True, check=True)
+    rooms = set(re.findall(r"\| +utils\.(\w+)", done.stderr))
+    assert "preference" in rooms and not rooms & {"vision", "decision", "rewards", "audio"}
 
 
 def test_nothing_else_in_utils_imports_the_vision_or_the_decision_family():
@@ -104,7 +130,5 @@ def test_every_script_sets_up_openmp_before_it_imports_torch():
 
 
 def test_only_the_modules_that_join_settings_to_parts_get_all_of_them():
-    takers = {module for module in FILES if floor(module) < 3 and "configurator.Config" in imported_names(module)}
-    assert {module for module in takers if floor(module) < 2} == {
-        f"utils.train.{name}" for name in ("plan", "resuming", "start")
-    }
+    takers = {module for module in FILES if floor(module) < 2 and "utils.settings.Config" in imported_names(module)}
+    assert takers == {"configurator", "utils.train.folder", "utils.train.plan", "utils.train.start"}

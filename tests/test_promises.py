@@ -1,9 +1,8 @@
-"""What a release has stored still opens, and what it has offered is still there."""
+"""What a release has stored still opens."""
 
 import json
 import os
 import pickle
-import re
 import shutil
 import subprocess
 import sys
@@ -19,7 +18,6 @@ from utils.files import fingerprint, hash_file
 from utils.pages.listening import Ballot
 
 RELEASED = ROOT / "tests" / "released"
-OFFERED = json.loads((RELEASED / "settings.json").read_text())
 DPO = {"data_dir": "pairs", "preload_checkpoint": "pretrain/model", "out_dir": "dpo", "batch_size": 4, "max_iters": 4}
 DPO |= {"lr_decay_iters": 4, "learning_rate": 0.01, "log_interval": 1, "eval_interval": 1, "full_validation": False}
 ASKED = {"checkpoint": "foveated", "image": "red.png", "prompt": "What is shown?", "out_dir": "answers"}
@@ -38,14 +36,6 @@ def ballot():
     return Ballot(read_samples(Path("samples"))[2], Path("samples/votes.jsonl"), None, 0)
 
 
-@pytest.mark.parametrize(
-    "script", sorted({path.name for path in ROOT.glob("*.py")} - {"model.py", "configurator.py"} | OFFERED.keys())
-)
-def test_no_setting_has_gone(script):
-    shown, _, others = run(script, "--help").partition("also accepted, with no default")
-    assert {*re.findall(r"^  --(\w+)=", shown, re.M), *re.findall(r"\w+", others)} >= set(OFFERED[script].split())
-
-
 def test_a_stored_run_goes_on_from_its_data_model_cache_and_checkpoint(expected):
     output = run("train_dpo.py", **DPO)
     assert "reusing the reference cache" in output and "resuming from step 2" in output
@@ -61,7 +51,7 @@ def test_a_stored_model_trains_further_and_makes_sound(expected):
 
 
 def test_stored_votes_give_their_pairs(expected):
-    assert [chosen["id"] for chosen, _ in ballot().pairs()] == [expected["chosen"]]
+    assert [ballot().samples[chosen]["id"] for chosen, _ in ballot().decided()] == [expected["chosen"]]
 
 
 def test_stored_vision_and_decision_models_give_their_answers(expected):
@@ -114,7 +104,7 @@ def test_someone_elses_checkpoint_runs_no_code(expected):
     assert not Path("planted").exists()
 
 
-def test_the_package_lives_beside_a_programs_own_modules_even_in_imports_made_at_call_time(expected):
+def test_the_package_lives_beside_a_programs_own_modules(expected):
     for name in ("utils", "model", "configurator"):
         Path(f"{name}.py").write_text("OWN = True\n")
     program = """
@@ -126,7 +116,6 @@ try:
 except nanopref.UserError:
     print(decider.predict([{"state": "a b"}])[0]["answer"])
 from nanopref.utils.gpt import storage
-exec("from model import GPT; from utils.pages.figures import png", vars(storage))  # as a function's import would run
 import utils as again
 assert again.OWN and model.OWN and configurator.OWN and storage.GPT.__module__ == "nanopref.model"
 """

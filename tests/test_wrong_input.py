@@ -263,7 +263,7 @@ def test_a_stored_neural_codec_is_whole_and_names_no_code(tmp_path):
 def test_a_chat_template_stays_in_its_sandbox(template, message):
     tokenizer, turns = fit_tokenizer("bytes", [], 0), [{"role": "user", "content": "a"}]
     tokenizer.settings["chat_template"] = "{% set ns = namespace(a=1) %}{% set ns.a = dict(b=2) %}{{ ns.a | tojson }}"
-    assert render(tokenizer, turns) == '{"b": 2}'
-    tokenizer.settings["chat_template"] = template
+    assert tokenizer.template.render(turns) == '{"b": 2}'
+    tokenizer = tokenizer.with_template(template)
     with pytest.raises(UserError, match=message):
-        render(tokenizer, turns)
+        tokenizer.template.render(turns)

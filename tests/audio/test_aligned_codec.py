@@ -46,7 +46,8 @@ def test_the_aligner_finds_where_unseen_letters_start_and_keeps_that_when_stored
     words = [random_word(rng) for _ in range(50)]
     clips = [(*letters_wave(word, rng), ["abcd".index(letter) for letter in word]) for word in words]
     acoustic = MelCodec.fit((wave for wave, _, _ in clips[:40]), 25 * FRAME, 3, 16, 0, is_parallel=True)
-    save_codec(fitted := AlignedCodec.fit(acoustic, ((wave, ids) for wave, _, ids in clips[:40]), 4), tmp_path)
+    fitted = AlignedCodec.fit(acoustic, ((wave, ids) for wave, _, ids in clips[:40]), 4)
+    fitted.store(tmp_path)
     codec = load_codec(tmp_path)
     assert codec.fingerprint == fitted.fingerprint
     for wave, starts, ids in clips[40:]:

@@ -11,8 +11,7 @@ from tests.audio.networks import NEURAL, OPTIONS, tiny_codec
 from tests.data.reading import prepare, rows_of
 from tests.helpers import TINY, refused, run, tone
 from utils.audio import neural_codecs
-from utils.audio.codec_table import load_codec
-from utils.audio.neural_codecs import NeuralCodec
+from utils.audio.codec_table import fetch_codec, load_codec
 from utils.audio.recordings import Clip, read_recording, write_wav
 from utils.audio.wrapping_codecs import LevelledCodec
 from utils.data.contexts import Context
@@ -35,10 +34,10 @@ def their_codes(model, wave, **options):
 )
 @torch.no_grad()
 def test_a_long_clip_in_pieces_gives_the_codes_and_sound_of_the_whole(monkeypatch, family, changes):
-    monkeypatch.setattr(neural_codecs, "_WINDOW_FRAMES", 70)
-    monkeypatch.setattr(mimi, "_PIECE_FRAMES", 9)
+    _, *margins = neural_codecs._WINDOWS[family.lower()]
+    monkeypatch.setitem(neural_codecs._WINDOWS, family.lower(), (9 if family == "Mimi" else 70, *margins))
     theirs = tiny_codec(family, "codec", **changes, **{"sliding_window": 25} if family == "Mimi" else {})
-    ours = NeuralCodec.fetch("codec", 2)
+    ours = fetch_codec("codec", 2)
     wave = NOISE[: 512 * 290 if family == "Dac" else 100_001]
     expected = their_codes(theirs, wave, **OPTIONS[family])
     codes = ours.encode(wave)
@@ -48,20 +47,18 @@ def test_a_long_clip_in_pieces_gives_the_codes_and_sound_of_the_whole(monkeypatc
 
 
 @pytest.mark.parametrize("changes", [{}, {"use_conv_shortcut": True}])
-def test_clips_of_any_length_give_the_same_codes_alone_and_in_a_batch(changes):
-    theirs, ours = tiny_codec("Mimi", "codec", **changes), NeuralCodec.fetch("codec", 2)
+def test_clips_of_any_length_give_the_codes_of_transformers(changes):
+    theirs, ours = tiny_codec("Mimi", "codec", **changes), fetch_codec("codec", 2)
     waves = [NOISE[i : i + n] for i, n in enumerate([1, 959, 960, 961, 1920, 1921, 7680, 9001])]
-    for wave, codes in zip(waves, ours.encode_batch(waves), strict=True):
-        assert (
-            codes.T.tolist() == ours.encode(wave).T.tolist() == their_codes(theirs, wave, num_quantizers=2)[0].tolist()
-        )
+    for wave in waves:
+        assert ours.encode(wave).T.tolist() == their_codes(theirs, wave, num_quantizers=2)[0].tolist()
 
 
 def test_dacs_frame_rate_is_that_of_its_strides_whatever_its_config_says():
     theirs = tiny_codec("Dac", "codec", downsampling_ratios=[2, 4, 5, 8])
     config = Path("codec/config.json")
     config.write_text(json.dumps(json.loads(config.read_text()) | {"hop_length": 512}))
-    ours = NeuralCodec.fetch("codec", 2)
+    ours = fetch_codec("codec", 2)
     assert ours.frame_rate == 25
     assert ours.encode(NOISE[:8000]).T.tolist() == their_codes(theirs, NOISE[:8000], n_quantizers=2)[0].tolist()
 
@@ -69,13 +66,13 @@ def test_dacs_frame_rate_is_that_of_its_strides_whatever_its_config_says():
 @pytest.mark.download
 @torch.no_grad()
 def test_the_published_mimi_gives_the_codes_and_sound_of_transformers_on_real_speech(real_data):
-    ours, theirs = NeuralCodec.fetch("kyutai/mimi", 8), transformers.AutoModel.from_pretrained("kyutai/mimi")
+    ours, theirs = fetch_codec("kyutai/mimi", 8), transformers.AutoModel.from_pretrained("kyutai/mimi")
     waves = [
         read_recording(Clip(path), 24_000) for path in sorted(real_data.glob("speech/recordings/[37]_theo_[01].wav"))
     ]
     waves.append(read_recording(Clip(real_data / "sentences" / "clips" / "a0001_1.ogg"), 24_000))
-    for wave, codes in zip(waves, ours.encode_batch(waves), strict=True):
-        expected = their_codes(theirs, wave, num_quantizers=8)
+    for wave in waves:
+        codes, expected = ours.encode(wave), their_codes(theirs, wave, num_quantizers=8)
         assert codes.T.tolist() == expected[0].tolist()
     for n_streams in (1, 8):
         heard = theirs.decode(expected[:, :n_streams, :12]).audio_values.flatten().numpy()
@@ -142,7 +139,7 @@ def test_level_and_trimming_are_stored_and_given_to_a_reference(clips):
 
 
 def test_silence_and_a_click_are_levelled_without_harm(clips):
-    plain = NeuralCodec.fetch("codec", 2)
+    plain = fetch_codec("codec", 2)
     levelled, click = LevelledCodec(plain, 0.0, None), np.zeros(4000, np.float32)
     assert np.array_equal(levelled.encode(click), plain.encode(click))
     click[2000] = 0.25

@@ -7,6 +7,7 @@ import pytest
 
 from tests.helpers import TINY, read_jsonl, refused, run, summary, tone, write_jsonl
 from utils.audio.recordings import Clip
+from utils.gpt.voice import prepared_splits
 from utils.prepare.records import Record
 
 
@@ -147,6 +148,6 @@ def test_a_voice_is_not_tuned_on_held_out_sentences_when_its_speakers_files_shar
             rows.append({"file_name": f"{speaker}/{i}.wav", "text": f"line {i}", "speaker": speaker, "split": split})
     run("prepare_memmap.py", input=write_jsonl(Path("rows.jsonl"), rows), out_dir="data", codebook_size=4)
     records = [Record("", row["text"], (Clip(Path(row["file_name"])),), row, row["split"]) for row in rows]
-    splits = voice_tables.prepared_splits(records, Path("data"))
+    splits = prepared_splits(records, Path("data"))
     assert [record.meta["file_name"] for record in splits["val"]] == ["b/0.wav"]
     assert {record.prompt for record in splits["train"]} == {"line 1", "line 2", "line 3"}

@@ -7,9 +7,11 @@ import torch
 from tests import plain
 from tests.gpt.test_model import AUDIO, flat_batch, random_model, random_sides
 from tests.helpers import assert_same_run, launch, metrics, refused, run, summary
+from tests.rows import bare_layout, drawn_row, generate
+from utils.data.batch import pack
 from utils.gpt.rollouts import Policy
 from utils.layouts.layout import Request
-from utils.nn.generation import Sampler, Sampling
+from utils.nn.generation import Sampling
 
 OWN = {"n_layer": 2, "n_head": 2, "n_kv_head": 1, "d_head": 6, "n_embd": 10, "d_mlp": 12, "rope_theta": 50.0}
 DEPTH = AUDIO | {"coarse_n_codebooks": 3, "coarse_shift_factor": 0, "depth_decoder": OWN}
@@ -32,12 +34,12 @@ def test_the_sampler_draws_from_what_online_tuning_scores(shift):
     model = random_model(**DEPTH | {"semantic_shift_factor": shift})
     config, sampling = model.config, Sampling(0, max_new_tokens=6)
     requests = [Request(prompt, [], [0]) for prompt in ([1, 2, 3], [4], [5, 6])]
-    clips = Sampler(model).generate(requests, sampling, [], batch_size=2)
-    rows = [drawn_row(config, 0, *drawn, len(drawn[1]) == 6) for drawn in zip(requests, clips, strict=True)]
-    policy = Policy(config, dict.fromkeys(config.audio_streams, 1e-4), 1, False)
+    clips = generate(model, requests, sampling, batch_size=2)
+    rows = [drawn_row(config, *drawn, limit=6) for drawn in zip(requests, clips, strict=True)]
+    policy = Policy(config, bare_layout(config), Sampling(1e-4), 1, False)
     policy.load_state_dict(model.state_dict())
-    assert policy(pack_groups(rows, requests, config, "train")).min() > -1e-3  # each was the likeliest
-    guided = Sampler(model).generate(requests, Sampling(0, guidance_scale=1 + 1e-6, max_new_tokens=6), [])
+    assert policy(pack(rows, config)).min() > -1e-3  # each was the likeliest
+    guided = generate(model, requests, Sampling(0, guidance_scale=1 + 1e-6, max_new_tokens=6))
     assert all(map(np.array_equal, guided, clips))
 
 

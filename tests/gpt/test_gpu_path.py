@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from bench.audio_steps import FULL_SIZE, random_rows
 from model import GPT
 from tests.helpers import ROOT, finish, launch, read_jsonl, run, spawn
+from tests.rows import row_of
 from utils.data.batch import pack
 from utils.nn import attention
 from utils.train.parallel import compiled
@@ -51,7 +52,7 @@ def model(monkeypatch):
 
 def pairs_batch(n_rows, seed=0):
     rows = random_rows(CONFIG, n_rows, True, np.random.default_rng(seed))
-    return pack([audio_row(CONFIG, row) for row in rows], CONFIG, group_size=2).to(META)
+    return pack([row_of(CONFIG, row) for row in rows], CONFIG, group_size=2).to(META)
 
 
 def test_one_graph_serves_every_layer_and_batch_and_an_idle_rank(model):

@@ -4,7 +4,8 @@ import torch
 
 from model import GPT, GPTConfig
 from tests import plain
-from utils.data.batch import StoredRow, pack
+from tests.rows import row_of, stored
+from utils.data.batch import pack
 from utils.nn import scoring
 from utils.nn.attention import SegmentAttention
 
@@ -52,15 +53,11 @@ def random_sides(config):
 
 
 def flat_batch(config, sides, paired):
-    rows = []
-    for prompt, frames, context in sides:
-        if config.audio_streams:
-            rows.append(audio_row(config, StoredRow(0, frames, np.array(prompt), np.array([[context, len(frames)]]))))
-        else:
-            tokens = np.vstack([np.array(prompt)[:, None], frames])
-            stored = StoredRow(0, tokens, np.zeros(0), np.array([[len(prompt) + context, len(tokens)]]))
-            rows += text_rows([stored], config.block_size, end_id=0, bos_id=None)
-    return pack(rows, config, 2 if paired else 1)
+    if config.audio_streams:
+        rows = [stored(frames, context, prompt) for prompt, frames, context in sides]
+    else:
+        rows = [stored([*prompt, *frames[:, 0]], len(prompt) + context) for prompt, frames, context in sides]
+    return pack([row_of(config, row) for row in rows], config, 2 if paired else 1)
 
 
 def plain_losses(model, sides):

@@ -10,6 +10,7 @@ import torch
 from bench.audio_steps import CPU_SIZE, build, random_rows
 from tests import plain
 from tests.helpers import metrics, read_jsonl, run, summary, weights, write_jsonl
+from tests.rows import row_of
 from utils.data.batch import pack
 from utils.train.ranks import pick_device
 
@@ -26,7 +27,7 @@ WAYS = [("eager", "float32"), ("eager", "bfloat16")] + [("compiled", "bfloat16")
 def test_losses_and_gradients_are_the_plain_models(way, dtype):
     device = pick_device(DEVICE)
     model, rows = build(CONFIG, way, device, dtype), random_rows(CONFIG, 4, True, np.random.default_rng(0))
-    batch = pack([audio_row(CONFIG, row) for row in rows], CONFIG, group_size=2).to(device)
+    batch = pack([row_of(CONFIG, row) for row in rows], CONFIG, group_size=2).to(device)
     losses = model(batch)
     losses.sum().backward()
 

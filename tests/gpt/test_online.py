@@ -35,10 +35,11 @@ from tests.helpers import (
     write_jsonl,
 )
 from tests.peers import save_tiny
+from tests.rows import bare_layout, drawn_row, generate
 from utils.data.contexts import Given
-from utils.gpt.rollouts import Policy, RolloutMaker
+from utils.gpt.rollouts import Policy, PromptSet, RolloutMaker
 from utils.layouts.layout import Request
-from utils.nn.generation import Sampler, Sampling
+from utils.nn.generation import Sampling
 from utils.train.optimizer import Optimizer
 
 JUDGES = """
@@ -162,28 +163,30 @@ def test_audio_losses_and_gradients_are_the_plain_models(objective, prompt):
     """Of sampled clips, some cut off, after a context, with two temperatures."""
     config = GPTConfig(**BASE | AUDIO | {"coarse_n_codebooks": 2, "t_text": 16, "t_audio": 32})
     sampling = Sampling(0.8, max_new_tokens=6, coarse_temperature=0.5)
-    policy = Policy(config, sampling.temperatures(config), 1, False)
+    layout = bare_layout(config)
+    policy = Policy(config, layout, sampling, 1, False)
     policy.load_state_dict(random_model(**AUDIO | {"coarse_n_codebooks": 2}).state_dict())
     policy.heads["semantic_0"].weight.data[30] *= 4  # so that some clips end by themselves
     context = np.array([[3, 1, 4], [1, 5, 9], [2, 6, 5]])
     asked = [Request(prompt, [], []), Request(prompt, [], [], Given(context, context, context[:0], False))]
     asked[0] = asked[0]._replace(prompt=prompt + prompt[:2])
     requests = [one._replace(seed=[i, k]) for i, one in enumerate(asked) for k in range(6)]
-    clips = Sampler(policy).generate(requests, sampling, [])
+    clips = generate(policy, requests, sampling)
     is_cut = [len(clip) == 6 for clip in clips]
     assert 0 < sum(is_cut) < 12
-    rows = [drawn_row(config, 0, *row) for row in zip(requests, clips, is_cut, strict=True)]
-    batch = pack_groups(rows, asked, config, "train")
-    n_apart = sum(len(row.tokens) for row in rows)
-    assert batch.n_positions == n_apart if len(prompt) == 2 else batch.n_positions <= n_apart - 10 * len(prompt)
-
     rewards = [[0.3, 0.9, 0.1, 0.5, 0.2, 0.6], [2.0, 1.0, 4.0, 3.0, 0.0, 2.5]]
-    groups = [[{"reward": value, "is_cut": False, "ids": [value]} for value in group] for group in rewards]
+    samples = [layout.sample(*drawn, 6) for drawn in zip(requests, clips, strict=True)]
+    groups = [[samples[6 * i + k] | {"reward": value} for k, value in enumerate(own)] for i, own in enumerate(rewards)]
     shares = torch.tensor([0.6, 0.3, 0.1], dtype=torch.float64)
-    model = SimpleNamespace(ranks=SimpleNamespace(device=torch.device("cpu")))
-    maker = SimpleNamespace(model=model, stream_weights=shares, cut_penalty=0, repeat_penalty=0, compares_samples=True)
-    logp = policy(batch)
-    rollouts = RolloutMaker._rollouts(maker, batch, groups, 6, {})
+    on_cpu = SimpleNamespace(ranks=SimpleNamespace(device=torch.device("cpu")))
+    inputs, judges = SimpleNamespace(stream_weights=shares), SimpleNamespace(weights={})
+    maker = RolloutMaker(on_cpu, inputs, judges, None, True, seed=0, cut_penalty=0, repeat_penalty=0)
+    rollouts = maker._rollouts(PromptSet("train", [], asked, layout, 6, 6), [0, 1], groups, [])
+    n_apart = sum(len(drawn_row(config, *drawn, 6).tokens) for drawn in zip(requests, clips, strict=True))
+    n_packed = rollouts.n_positions
+    assert n_packed == n_apart if len(prompt) == 2 else n_packed <= n_apart - 10 * len(prompt)
+
+    logp = policy(rollouts)
     total, weight = script(
         objective=objective, **({"dpo_beta": 5, "logp_reduction": "mean"} if objective == "sigmoid" else {})
     )._objective(logp, logp.detach(), 0.9 * logp.detach(), rollouts)[0]

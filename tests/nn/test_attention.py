@@ -57,7 +57,7 @@ def as_flash_documents_it(q, k, v, query_bounds, key_bounds, most_queries, most_
 @pytest.mark.parametrize("path", ["cpu", "any device", "varlen"])
 @pytest.mark.parametrize(("seed", "window"), [(0, None), (1, None), (2, 1), (3, 100), (4, 300)])
 def test_every_path_equals_dense_attention_under_a_mask_made_row_by_row(monkeypatch, path, seed, window):
-    monkeypatch.setattr(tiled_attention, "_has_fused_kernel", lambda q: path == "cpu")
+    monkeypatch.setattr(attention, "_has_fused_kernel", lambda q: path == "cpu")
     monkeypatch.setattr(attention, "_has_flash", lambda *_: path == "varlen")
     monkeypatch.setattr(attention, "_varlen_kernel", lambda: as_flash_documents_it)
     segments = random_segments(seed)
@@ -71,7 +71,7 @@ def test_every_path_equals_dense_attention_under_a_mask_made_row_by_row(monkeypa
 
 
 def scores_computed(segment, window):
-    tiles = tiled_attention._tiles((segment,), window, is_fused=False)
+    tiles = attention._tiles((segment,), window, is_fused=False)
     return sum((t.queries.stop - t.queries.start) * sum(s.stop - s.start for s in t.keys) for t in tiles)
 
 
@@ -82,7 +82,7 @@ def test_a_window_costs_what_it_covers(window):
 
 @pytest.mark.parametrize("is_fused", [True, False])
 def test_what_is_kept_for_the_backward_pass_is_linear_in_the_length(monkeypatch, is_fused):
-    monkeypatch.setattr(tiled_attention, "_has_fused_kernel", lambda q: is_fused)
+    monkeypatch.setattr(attention, "_has_fused_kernel", lambda q: is_fused)
 
     def n_kept(length):
         kept, x = [], torch.randn(2 * length - 10, 1, 4, requires_grad=True)

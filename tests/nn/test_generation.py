@@ -11,6 +11,7 @@ from model import GPT, GPTConfig
 from tests.gpt.test_model import AUDIO, OPTIONS, WINDOW, random_model
 from tests.helpers import read_jsonl, refused, run, write_jsonl
 from tests.peers import save_tiny
+from tests.rows import bare_layout, generate
 from utils.data.batch import Segment
 from utils.data.contexts import Given
 from utils.data.folder import open_data
@@ -22,13 +23,7 @@ from utils.nn.generation import Sampler, Sampling, draw
 from utils.nn.layers import FrozenLinear
 
 PROMPTS = [[1, 5, 9, 2, 7], [3], [1, 5, 9, 2, 7], [8, 8], [4, 6, 2]]
-SCHEDULES = [(None, False), (1, False), (2, False), (3, True), (None, True)]  # batch_size, is_static
-
-
-def generate(model, requests, sampling, ends, batch_size=None, is_static=False):
-    sampler = Sampler(model)
-    sampler.is_static = is_static
-    return sampler.generate(requests, sampling, ends, batch_size)
+BATCH_SIZES = [None, 1, 2, 3]
 
 
 @torch.no_grad()
@@ -69,10 +64,10 @@ def uncached_audio(model, prompt, context, n_most):
 def test_cached_text_equals_uncached_token_for_token(options, guidance):
     model, ends = random_model(**options).eval(), [11, 12, 13]
     expected = [uncached_text(model, p, ends, guidance) for p in PROMPTS]
-    for schedule in SCHEDULES:
+    for batch_size in BATCH_SIZES:
         requests = [Request(p, [0], [0]) for p in PROMPTS]
-        results = generate(model, requests, Sampling(0, guidance_scale=guidance), ends, *schedule)
-        assert [ids[:, 0].tolist() for ids in results] == expected, schedule
+        results = generate(model, requests, Sampling(0, guidance_scale=guidance), ends, batch_size)
+        assert [ids[:, 0].tolist() for ids in results] == expected, batch_size
     assert len({len(ids) for ids in results}) > 1
 
 
@@ -86,9 +81,9 @@ def test_cached_audio_equals_uncached_keeps_its_context_and_holds_only_real_code
         Request(prompt, [], [0], Given(c, c, c[:0], False)) for prompt, c in zip(PROMPTS, contexts, strict=True)
     ]
     expected = [uncached_audio(model, p, c, 12)[len(c) :] for p, c in zip(PROMPTS, contexts, strict=True)]
-    for schedule in SCHEDULES:
-        results = generate(model, requests, Sampling(0, max_new_tokens=12), [], *schedule)
-        assert [codes.tolist() for codes in results] == expected, schedule
+    for batch_size in BATCH_SIZES:
+        results = generate(model, requests, Sampling(0, max_new_tokens=12), [], batch_size)
+        assert [codes.tolist() for codes in results] == expected, batch_size
     assert all((codes < list(model.config.audio_streams.values())).all() for codes in results)
     assert len({len(codes) for codes in results}) > 1
 
@@ -119,8 +114,8 @@ def test_coarse_streams_can_have_their_own_temperature():
         sampling = Sampling(temperatures[0], max_new_tokens=1, coarse_temperature=temperatures[1])
         first_frames = np.stack([codes[0] for codes in generate(model, requests, sampling, [])])
         assert [len(set(column)) > 1 for column in first_frames.T[:2]] == is_varied
-    with pytest.raises(UserError, match="without coarse streams"):
-        generate(random_model(), requests, sampling, [])
+    with pytest.raises(UserError, match="no coarse streams"):
+        bare_layout(random_model().config).refuse(vars(sampling))
 
 
 @pytest.mark.parametrize(
@@ -185,7 +180,7 @@ def test_a_prompt_past_t_text_is_refused_in_training_and_in_sampling_unless_it_m
 
 
 def test_a_step_in_bfloat16_casts_no_weight(text):
-    model = LoadedModel(text / "run" / "model", torch.device("cpu"), "bfloat16")
+    model = LoadedModel.open(text / "run" / "model", torch.device("cpu"), "bfloat16")
     prompts, casts = [Prompt("", "the", {})], []
 
     class Watch(TorchDispatchMode):
@@ -199,7 +194,7 @@ def test_a_step_in_bfloat16_casts_no_weight(text):
             return result
 
     with Watch():
-        model.sample(prompts, model.requests(prompts, print), [(0, 0)], Sampling(0, max_new_tokens=5), 0)
+        model.sample(model.layout.requests(prompts, print), [(0, 0)], Sampling(0, max_new_tokens=5), 0)
     assert casts and max(casts) < 500
 
 
@@ -232,8 +227,10 @@ def test_compiled_blocks_that_are_wide_enough_to_be_packed_give_the_uncached_tok
         text_codebook_size=30, block_size=12, n_layer=1, n_head=4, n_kv_head=1, d_head=64, n_embd=256, d_mlp=256
     )
     model = GPT(config).eval()
-    sampler = sampler_of(config, model.get_parameter, torch.device("cpu"), torch.float32, compile=True)
-    results = sampler.generate([Request(prompt, [], [0]) for prompt in PROMPTS[:1] * 2], Sampling(0), [])
+    sampler = LoadedModel(
+        config, model.get_parameter, bare_layout(config), torch.device("cpu"), torch.float32, True
+    ).sampler
+    results = sampler.generate([Request(prompt, [], [0]) for prompt in PROMPTS[:1] * 2], Sampling(0))
     assert [ids.ravel().tolist() for ids in results] == [uncached_text(model, PROMPTS[0], [], 1)] * 2
 
 
@@ -249,5 +246,5 @@ def test_a_step_of_the_full_size_model_reads_nothing_back_but_its_ids(monkeypatc
     monkeypatch.setattr(Sampler, "autocast", lambda _: contextlib.nullcontext())
     with torch.device("meta"):
         model = GPT(replace(FULL_SIZE, n_layer=1, semantic_shift_factor=1, coarse_shift_factor=0))
-    generate(model, [Request([1, 2], [], [i]) for i in range(3)], Sampling(top_p=0.9, max_new_tokens=2), [], None, True)
+    generate(model, [Request([1, 2], [], [i]) for i in range(3)], Sampling(top_p=0.9, max_new_tokens=2))
     assert copies == [(3, 13)] * 3

@@ -13,8 +13,8 @@ import torch
 import transformers
 
 from tests.data.reading import prepare, prepare_rows, rows_of, texts_of
-from tests.data.templates import said, user
 from tests.helpers import ROOT, TINY, read_jsonl, refused, run, write_jsonl
+from tests.text.templates import said, user
 from utils.data.folder import open_data
 from utils.data.processor import Processor
 from utils.gpt.storage import open_model

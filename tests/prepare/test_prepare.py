@@ -11,6 +11,7 @@ from tokenizers import models, pre_tokenizers, processors, trainers
 from tests.data.reading import prepare, prepare_rows
 from tests.helpers import TINY, read_jsonl, refused, run, snapshot, tone, write_jsonl
 from utils.data.folder import hash_shards
+from utils.prepare import text_rows
 from utils.prepare.row_forms import split_implicit_prompt
 
 PAIR = {"prompt": "Say it:", "chosen": " yes", "rejected": " no"}
@@ -43,7 +44,7 @@ def test_bytes_shards_are_the_files_bytes_and_one_end_token(tmp_path):
 
 @pytest.mark.parametrize("kind", ["char", "bpe", "file"])
 def test_a_text_read_in_pieces_gives_the_ids_of_the_whole(text, tmp_path, monkeypatch, sentencepiece_file, kind):
-    monkeypatch.setattr(text_file, "_PIECE", 50)
+    monkeypatch.setattr(text_rows, "_PIECE", 50)
     data = prepare(text / "corpus.txt", tmp_path / "out", tokenizer=sentencepiece_file if kind == "file" else kind)
     content = (text / "corpus.txt").read_text()
     cut = int(len(content) * 0.9)

@@ -123,7 +123,7 @@ def make_samples():
     for turn, choice in enumerate(["a", "undo", "b", "skip"]):
         ballot.cast(choice, turn, "first")
     ballot.cast("a", 0, "second")
-    return [[chosen["id"], rejected["id"]] for chosen, rejected in ballot.pairs()]
+    return [[ballot.samples[side]["id"] for side in pair] for pair in ballot.decided()]
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ from tests.helpers import (
     summary,
     wait_until,
 )
+from utils.resuming import differences, migrated
 
 SLOW_AT_THE_END = """
 import os, pathlib, runpy, time
@@ -155,7 +156,7 @@ def test_every_key_that_the_first_release_stored_is_still_compared():
     for name in ("dpo", "samples"):
         config = json.loads((ROOT / "tests" / "released" / "v1" / name / "config.json").read_text())
         stored = config["run"]["identity"] if name == "dpo" else config["sampling"]
-        now = identity.migrated(stored)
-        assert len(now) == len(stored) and not identity.differences(stored, now)
+        now = migrated(stored)
+        assert len(now) == len(stored) and not differences(stored, now)
         assert all(key.isidentifier() for key in now)
-        assert all(identity.differences(stored | {key: "changed"}, now) for key in stored)
+        assert all(differences(stored | {key: "changed"}, now) for key in stored)

@@ -13,13 +13,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import models, normalizers, pre_tokenizers, trainers
 
-from tests.data.templates import CALL, CONVERSATIONS, TOOLS, names, said, tokenizers_of, user
+from tests.text.templates import CALL, CONVERSATIONS, TOOLS, names, said, tokenizers_of, user
 from utils.errors import UserError
 from utils.prepare.row_forms import records_of
 from utils.text.chat import encode_chat_prompt, exchanges_of, rows_of
 from utils.text.tokenizer import Tokenizer
 
-FAMILIES = [name for name in names() if not re.search(r"_v\d+$", name)]  # later revisions are in bench/templates.py
+FAMILIES = [name for name in names() if not re.search(r"_v\d+$", name)]  # without the later revisions of each
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 
 

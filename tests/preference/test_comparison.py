@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from utils.preference import comparison
 from utils.preference.comparison import mean_with_interval, side_by_side, verdict_of
 
 

@@ -6,11 +6,12 @@ import pytest
 from tests import plain
 from tests.gpt.test_model import AUDIO, random_model
 from tests.helpers import TINY, VOICE, metrics, read_jsonl, refused, run, write_jsonl
-from utils.data.batch import StoredRow, pack
+from tests.rows import drawn_row, generate, row_of, stored
+from utils.data.batch import pack
 from utils.data.contexts import ARTIST, Given, marked
 from utils.data.folder import open_data
 from utils.layouts.layout import Request
-from utils.nn.generation import Sampler, Sampling
+from utils.nn.generation import Sampling
 
 SHAPE = {"semantic_n_codebooks": 1, "semantic_codebook_size": 2, "is_aligned": True, "semantic_shift_factor": 2}
 SHAPE |= {"block_size": 68, "t_text": 8, "t_audio": 60}
@@ -25,12 +26,12 @@ def test_samples_say_each_token_once_and_training_reads_them_as_the_sampler_did(
     context = marked(np.ones((n_context, len(ends)), int), ARTIST, ends)[: 4 * n_context]
     given = Given(context, context[:0], context[:0], False) if n_context else None
     requests = [Request(prompt, [], [i], given) for i, prompt in enumerate([[4, 4, 1], [2], [1, 2, 3, 4, 5]])]
-    clips = Sampler(model).generate(requests, Sampling(5.0, coarse_temperature=0), [], batch_size=2)
+    clips = generate(model, requests, Sampling(5.0, coarse_temperature=0), batch_size=2)
     for request, codes in zip(requests, clips, strict=True):
         assert codes[:, 0].sum() == len(request.prompt) + 1
         frames = np.vstack([context, codes])
-        row = audio_row(config, StoredRow(0, frames, np.array(request.prompt), np.array([[len(context), len(frames)]])))
-        drawn = drawn_row(config, 0, request, codes, False)
+        row = row_of(config, stored(frames, len(context), request.prompt))
+        drawn = drawn_row(config, request, codes)
         assert np.array_equal(drawn.tokens, row.tokens[: len(drawn.tokens)])
         expected = plain.audio_losses(model.state_dict(), config, request.prompt, frames, len(context))
         assert model(pack([row], config))[0].tolist() == pytest.approx([float(sum(x)) for x in expected], rel=1e-4)
@@ -40,8 +41,8 @@ def test_samples_say_each_token_once_and_training_reads_them_as_the_sampler_did(
 
 
 def test_the_side_that_guidance_steers_away_from_reads_no_token():
-    sampler, blank = Sampler(random_model(**AUDIO | SHAPE)), Sampling(5.0, guidance_scale=0, max_new_tokens=5)
-    one, other = (sampler.generate([Request([i] * 8, [], [0])], blank, [])[0] for i in (1, 2))
+    model, blank = random_model(**AUDIO | SHAPE), Sampling(5.0, guidance_scale=0, max_new_tokens=5)
+    one, other = (generate(model, [Request([i] * 8, [], [0])], blank)[0] for i in (1, 2))
     assert np.array_equal(one, other)
 
 
