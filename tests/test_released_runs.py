@@ -56,7 +56,7 @@ def test_a_stopped_voice_goes_on_to_its_page():
 
 def test_samples_votes_scores_filters_and_exports_go_on(outcomes):
     ballot = Ballot(read_samples(Path("samples"))[2], Path("samples/votes.jsonl"), None, 0)
-    assert [[chosen["id"], rejected["id"]] for chosen, rejected in ballot.pairs()] == outcomes["votes"]
+    assert [[ballot.samples[side]["id"] for side in pair] for pair in ballot.decided()] == outcomes["votes"]
     assert "4 samples have their scores" in run(
         "rank.py", samples="samples", reward="reward.py:score", out_dir="scored"
     )

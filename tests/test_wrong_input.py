@@ -10,8 +10,7 @@ import safetensors.torch
 import torch
 
 from tests.helpers import TINY, refused, run, snapshot, write_jsonl
-from utils.audio.codec_table import load_codec
-from utils.audio.neural_codecs import NeuralCodec
+from utils.audio.codec_table import fetch_codec, load_codec
 from utils.errors import UserError
 from utils.gpt.llama import import_config
 from utils.gpt.storage import open_model
@@ -127,7 +126,7 @@ def test_a_damaged_manifest_is_not_written_over(text):
     data = copy(text / "corpus")
     cut(data / "manifest.json")
     before = snapshot(data)
-    assert "Move the folder" in refused("prepare_memmap.py", input=text / "corpus.txt", out_dir=data)
+    assert "or it is damaged" in refused("prepare_memmap.py", input=text / "corpus.txt", out_dir=data)
     assert snapshot(data) == before
 
 
@@ -160,7 +159,7 @@ def test_samples_outlive_a_refused_overwrite(text):
     assert snapshot(Path("samples")) == before
     with Path("samples/samples.jsonl").open("a") as file:
         file.write('{"id": "0\n')
-    assert "line 2 is no sample" in refused("sample.py", **settings)
+    assert "line 2 is damaged" in refused("sample.py", **settings)
 
 
 @pytest.mark.parametrize(
@@ -241,7 +240,7 @@ def test_a_stored_neural_codec_is_whole_and_names_no_code(tmp_path):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 8, "num_filters": 2, "codebook_size": 16, "num_lstm_layers": 1, "target_bandwidths": [1.5]}
     transformers.EncodecModel(transformers.EncodecConfig(**sizes)).save_pretrained("network")
-    settings = {"format": 1, **NeuralCodec.fetch("network", 2).save(tmp_path)}
+    settings = {"format": 1, **fetch_codec("network", 2).save(tmp_path)}
     settings["config"] |= {"attn_implementation": "no_such_kernel", "auto_map": {"AutoModel": "no_such_file.Model"}}
     Path("codec.json").write_text(json.dumps(settings))
     assert len(load_codec(tmp_path).decode(np.zeros((2, 2), int)))

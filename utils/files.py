@@ -112,7 +112,7 @@ def is_ours(record: Path, key: str = "format") -> bool:
 def refuse_to_replace(paths: Iterable[Path], setting: str = "out_dir") -> None:
     """For paths that no record vouches for."""
     if path := next(filter(Path.exists, paths), None):
-        raise UserError(f"{path} is in the way, and this script didn't write it. Choose another {setting}.")
+        raise UserError(f"{path} is in the way. It isn't this script's, or it is damaged. Choose another {setting}.")
 
 
 def read_json(path: Path, newest_format: int | None = None) -> dict[str, Any]:

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import soundfile
 import soxr
-from tokenizers import decoders
 
 from tests.prepare.corpora import RATE, as_bytes, put, put_by_ffmpeg
 from utils.audio.recordings import Clip, measure, read_recording
@@ -65,7 +64,7 @@ def test_tags_around_an_mp3_and_a_flac_with_no_length_are_no_damage():
 
 @pytest.mark.parametrize("name", ["a.wav", "a.mp3", "a.opus"])
 def test_reading_in_blocks_gives_the_wave_of_reading_at_once(name, monkeypatch):
-    monkeypatch.setattr(decoders, "_BLOCK", 5000)
+    monkeypatch.setattr("utils.audio.recordings._BLOCK", 5000)
     whole = soundfile.read(io.BytesIO(recording(name).read_bytes()), dtype="float32")[0]
     assert np.array_equal(read_recording(Clip(Path(name)), 11_025), soxr.resample(whole, RATE, 11_025))
 

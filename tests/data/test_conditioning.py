@@ -8,6 +8,7 @@ import torch
 
 from tests import plain
 from tests.helpers import TINY, metrics, read_jsonl, refused, run, tone, weights, write_jsonl
+from tests.rows import bare_layout
 from utils.data.batch import RowShape
 from utils.data.conditioning import Chances, Conditioning, read_artists, read_originals
 from utils.data.contexts import ARTIST, room_for
@@ -23,16 +24,16 @@ END, FILLER, PLACES = 16, 17, np.arange(24)
 def conditioning(songs, block_size=64, **chances):
     data = open_data(songs / "data", "")
     shifts = {"semantic_shift_factor": 2, "coarse_shift_factor": 1}
-    layout = RowShape(**data.streams, **shifts, block_size=block_size, t_text=8, t_audio=block_size - 8)
+    layout = bare_layout(RowShape(**data.streams, **shifts, block_size=block_size, t_text=8, t_audio=block_size - 8))
     links = (read_artists(data, "train"), read_originals(data, "train"))
-    return Conditioning(data.splits["train"], layout, 1, False, Chances(**chances), *links, takes_any_window=True)
+    return Conditioning(data.splits["train"], layout, 1, Chances(**chances), *links, takes_any_window=True)
 
 
 def unpack(row, layout):
     """A row's frames before its target, and the target's frames, as lists."""
     audio = row.tokens[:, 0] == -1
-    targets = undo_delay(row.targets[audio, 1:], layout.delays)
-    inputs = undo_delay(np.vstack([row.tokens[audio, 1:][1:], [[0] * 3]]), layout.delays)
+    targets = undo_delay(row.targets[audio, 1:], layout.shape.delays)
+    inputs = undo_delay(np.vstack([row.tokens[audio, 1:][1:], [[0] * 3]]), layout.shape.delays)
     n_context = int((targets[:, 0] == -1).sum())
     assert (targets[:n_context] == -1).all() and (targets[n_context:] != -1).all()
     return inputs[:n_context].tolist(), targets[n_context:].tolist()

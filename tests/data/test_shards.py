@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from tests.helpers import refused, run
+from tests.rows import bare_layout
 from utils.data import folder
 from utils.data.batch import RowShape
 from utils.data.conditioning import Conditioning
@@ -41,7 +42,7 @@ def test_ids_are_never_wrapped(tmp_path):
 def test_windows_make_each_token_a_target_once_with_the_right_context(tmp_path, has_bos, epoch):
     documents = [list(range(start, stop)) for start, stop in ((100, 131), (200, 202), (300, 319))]
     split = write_and_open(tmp_path, documents, loss_start=int(has_bos))
-    windows = Windows(split, RowShape(text_codebook_size=999, block_size=8), end_id=0, seed=5)
+    windows = Windows(split, bare_layout(RowShape(text_codebook_size=999, block_size=8)), seed=5)
     batch = windows.batch(range(len(windows)), epoch)
     positions, ids, _ = batch.targets["text"]
     assert sorted(ids.tolist()) == [token for document in documents for token in document[has_bos:]]
@@ -51,11 +52,12 @@ def test_windows_make_each_token_a_target_once_with_the_right_context(tmp_path, 
 
 def test_a_long_recording_gives_seeded_windows_in_pretraining_and_its_start_otherwise(tmp_path):
     split = write_and_open(tmp_path, [range(90), range(3)])
-    layout = RowShape(text_codebook_size=9, semantic_n_codebooks=1, semantic_codebook_size=99, block_size=8, t_audio=8)
+    shape = RowShape(text_codebook_size=9, semantic_n_codebooks=1, semantic_codebook_size=99, block_size=8, t_audio=8)
+    layout = bare_layout(shape)
 
     def first_code(seed, epoch):
         return (
-            Rows(split, layout, 0, None, conditioning=seed and Conditioning(split, layout, seed, False))
+            Rows(split, layout, conditioning=seed and Conditioning(split, layout, seed))
             .batch([0], epoch)
             .targets["semantic_0"][1, 0]
             .item()
@@ -82,7 +84,7 @@ def test_private_memory_stays_flat_through_a_1_gb_shard(tmp_path):
     np.array([0, length]).tofile(tmp_path / "index_tr_spans.bin")
     before = private_mb()
     split = open_split(tmp_path)
-    windows = Windows(split, RowShape(text_codebook_size=9, block_size=2048), 0, seed=None)
+    windows = Windows(split, bare_layout(RowShape(text_codebook_size=9, block_size=2048)))
     assert sum(windows.batch([i]).n_targets for i in range(0, len(windows), 64)) == n_rows * 2048
     assert split.frames.max() == 1  # touches every page
     assert private_mb() - before < 50

@@ -110,7 +110,8 @@ def test_a_shared_state_is_encoded_once_and_an_option_is_never_cut(decision):
 
 
 def test_choice_options_are_shuffled_sampled_and_renamed_with_their_targets_and_ordered_ones_stay():
-    variation, target = Variation(0, True, 3, 0.5), [0, 0.75, 0, 0, 0.25, 0]
+    variation = Variation(seed=0, shuffle_options=True, options_per_row=3, rename_options=0.5)
+    target = [0, 0.75, 0, 0, 0.25, 0]
     varied = [variation.apply(ask("red", target=target), epoch, 7) for epoch in range(40)]
     for question in varied:
         texts = [text or name for name, text in zip(question.names, question.descriptions, strict=True)]

@@ -6,11 +6,11 @@ import pytest
 import safetensors.torch
 import torch
 
+import nanopref
 from nanopref import Decider
 from tests.helpers import assert_same_run, launch, metrics, read_jsonl, refused, run, snapshot, write_jsonl
 from utils.decision.calibration import Scored, measures
 from utils.decision.questions import QuestionReader
-from utils.errors import UserError
 
 
 def test_the_loss_is_the_weighted_sum_of_its_terms(decision):
@@ -99,7 +99,7 @@ def test_a_run_is_calibrated_reported_and_then_used(decision, questions, tmp_pat
         for other in others:
             assert other["probabilities"] == pytest.approx(expected["probabilities"], abs=1e-4)
             assert other["confidence"] == pytest.approx(expected["confidence"], abs=1e-4)
-    with pytest.raises(UserError, match="Give a list of rows"):
+    with pytest.raises(nanopref.UserError, match="Give a list of rows"):
         Decider(decision["out_dir"]).predict(unlabelled[0])
     assert "train_decision.py or evaluate.py" in refused("sample.py", checkpoint=decision["out_dir"])
 
@@ -111,7 +111,7 @@ def test_columns_chooses_between_two_names_and_ordered_labels_are_not_sorted_by_
     question = next(reader.with_labels_as_options(tables).read(tables))[2]
     assert (question.state, question.names, question.target) == ("red", ["high", "low"], [0, 1])
     write_jsonl(tables[0], [row | {"type": "score"} for row in rows])
-    with pytest.raises(UserError, match="Give their order"):
+    with pytest.raises(nanopref.UserError, match="Give their order"):
         reader.with_labels_as_options(tables)
 
 

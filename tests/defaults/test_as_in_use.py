@@ -11,7 +11,7 @@ import soundfile
 import torch
 
 import nanopref
-from tests.helpers import read_jsonl, run, write_jsonl
+from tests.helpers import ROOT, read_jsonl, run, write_jsonl
 from tests.peers import assert_same_logits, load_theirs, save_tiny
 from utils.data.folder import open_data
 from utils.data.processor import SpeechFormat
@@ -97,7 +97,7 @@ def test_an_imported_model_samples_with_its_published_settings(chat_model):
         ids = theirs.generate(torch.tensor([sample.prompt_ids]), max_new_tokens=30)[0, len(sample.prompt_ids) :]
         assert sample.ids == ids.tolist()
     assert ours.generate("a", max_new_tokens=30, repetition_penalty=1)[0].ids != samples[0].ids
-    assert SpeechFormat.named("orpheus").sampling["repetition_penalty"] >= 1.1
+    assert SpeechFormat.read(ROOT / "config/orpheus.json").sampling["repetition_penalty"] >= 1.1
 
 
 def test_an_imported_model_is_tuned_at_a_rate_that_keeps_it(chat_model):

@@ -15,6 +15,7 @@ from tests.helpers import metrics, refused, run, tone, weights, write_jsonl
 from tests.peers import assert_same_logits, save_csm, save_tiny
 from utils import hub
 from utils.data.folder import open_data
+from utils.layouts import sample_of_row
 
 THEIR_NAMES = {"use_rotary_pos_emb": True, "attention_type": "flash", "output_paradigm": "gpt", "t_memmap": 12}
 SIZES = {"semantic_codebook_size": 8, "coarse_codebook_size": 8}
@@ -93,7 +94,8 @@ def shards():
 
 def test_adoption_keeps_tags_beside_the_text(shards):
     data = open_data(Path("shards"), "")
-    assert [data.prompt_of("train", row)["text"] for row in (0, 2, 4)] == ["[pop, slow]\nla la", "[jazz]", "oh"]
+    prompts = [sample_of_row(data, "train", row)["prompt"] for row in (0, 2, 4)]
+    assert prompts == ["[pop, slow]\nla la", "[jazz]", "oh"]
 
 
 def test_a_checkpoint_with_the_config_files_names_loads(shards):

@@ -38,9 +38,10 @@ def test_a_run_goes_on_with_its_own_settings_unless_the_command_gives_others(pre
     assert model_bytes(own["out_dir"]) == model_bytes(Path("unbroken"))
 
 
-def test_an_edited_shipped_config_strands_no_run_and_another_config_is_still_refused(pretrain):
+def test_an_edited_shipped_config_strands_no_run_and_another_config_is_still_refused(pretrain, monkeypatch):
     Path("clone/config").mkdir(parents=True)
     script = Path(shutil.copy(ROOT / "train_pretrain.py", "clone")).resolve()
+    monkeypatch.setattr("utils.train.folder.__file__", "clone/utils/train/folder.py")
     Path("clone/config/shipped.txt").write_text("shipped.py other.py")
     for name in ("shipped", "other", "mine"):
         Path(f"clone/config/{name}.py").write_text("learning_rate = 0.02\n")
@@ -189,7 +190,7 @@ def test_a_reward_that_exits_has_failed(online):
 def test_a_rank_that_loses_a_stopped_one_in_the_report_has_stopped_too(pretrain):
     """The second rank's own signal may come late. Here it never does."""
     waits_for_the_first = SLOW_AT_THE_END.replace(
-        "lambda *_, **__: wait(200)", "lambda _, ranks, *a, **k: ranks.on_main(lambda: wait(200))"
+        "lambda *_, **__: wait(200)", "lambda run, *a, **k: run.ranks.on_main(lambda: wait(200))"
     )
     Path("slow.py").write_text(waits_for_the_first)
     ranks = spawn_ranks(Path("slow.py").resolve(), [0, 0], env={"SLOW": "report"}, report=True, **pretrain)

@@ -10,7 +10,7 @@ import soundfile
 import nanopref
 from tests.helpers import metrics, read_jsonl, refused, run, summary, tone, write_jsonl
 from tests.peers import save_tiny
-from utils.data import conditioning
+from utils.layouts.delay import Delay
 
 SMALL = {"n_layer": 1, "n_head": 1, "d_head": 8, "log_interval": 1}
 CODEC = {"coarse_n_codebooks": 1, "codebook_size": 8, "val_fraction": 0}
@@ -30,7 +30,7 @@ def n_frames(folder):
 
 @pytest.fixture
 def sentences():
-    """Of 14 characters a second, like speech. The last lasts 20 s, and the others up to 2."""
+    """Of 14 characters a second, like speech, so a third stream aligns them. The last lasts 20 s, the rest up to 2."""
     seconds = [*np.linspace(0.5, 2, 24), 20]
     rows = [{"file_name": tone(Path(f"{i}.wav"), 90 + i, s), "text": "x" * int(14 * s)} for i, s in enumerate(seconds)]
     prepare([row | {"speaker": "one"} for row in rows], **CODEC)
@@ -40,14 +40,14 @@ def sentences():
 @pytest.mark.parametrize("more", [{}, {"allow_artist": 1.0}], ids=["plain", "with a context"])
 def test_the_speech_recipe_trains_on_every_frame_and_every_letter(sentences, more):
     run("train_pretrain.py", "config/pretrain_speech.py", data_dir="data", max_iters=1, **SMALL, **more)
-    assert summary(Path("out/speech"))["n_tokens"] == 2 * (n_frames("data") + 1).sum()
+    assert summary(Path("out/speech"))["n_tokens"] == 3 * (n_frames("data") + 1).sum()
     assert settings("out/speech")["t_text"] == 280 and metrics(Path("out/speech"))[0]["train/cut_share"] == 0
 
 
 def test_a_few_rows_that_do_not_fit_are_counted_and_many_stop_the_run(sentences):
     output = run("train_pretrain.py", data_dir="data", t_text=100, batch_size=32, **SMALL)
     assert "left out 1 of 25 train rows: 1 have a prompt longer than t_text=100" in output
-    assert summary(Path("out/pretrain"))["n_tokens"] == 2 * (n_frames("data")[:-1] + 1).sum()
+    assert summary(Path("out/pretrain"))["n_tokens"] == 3 * (n_frames("data")[:-1] + 1).sum()
     assert "--t_text=280" in refused("train_pretrain.py", data_dir="data", t_text=20, out_dir="b", **SMALL)
     too_short = {"t_audio": 30, "long_rows": "leave_out", "out_dir": "c"}
     assert "longer than t_audio=30" in refused("train_pretrain.py", data_dir="data", **too_short, **SMALL)
@@ -61,11 +61,11 @@ def test_windows_are_drawn_under_a_title_and_never_under_a_transcript(monkeypatc
     prepare(rows, semantic_codebook_size=256, val_fraction=0)
     starts = {0: set(), 1: set()}
 
-    def noting(layout, row, real=conditioning.audio_row):
+    def noting(layout, row, real=Delay._row):
         starts[row.number].add(int(row.frames[0, 0]))
         return real(layout, row)
 
-    monkeypatch.setattr(conditioning, "audio_row", noting)
+    monkeypatch.setattr(Delay, "_row", noting)
     run("train_pretrain.py", data_dir="data", t_audio=50, epochs=6, **SMALL)
     assert len(starts[0]) > 3 and starts[1] == {0}
 

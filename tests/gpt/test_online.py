@@ -353,7 +353,7 @@ def test_a_dry_run_loads_no_judge_and_a_faulty_reward_names_its_sample(online):
         ({"objective": "sft", "kl_beta": 0.1}, "kl_beta would have no effect"),
         ({"dpo_beta": 1}, "dpo_beta would have no effect"),
         ({"clip_epsilon": 0.1}, "num_iterations=1"),
-        ({"coarse_temperature": 0.5}, "without coarse streams"),
+        ({"coarse_temperature": 0.5}, "no coarse streams"),
         ({"prompts": "none.txt"}, "no prompts at none.txt"),
         ({"preload_checkpoint": None}, "needs a model"),
         ({"val_fraction": 0, "eval_reward": "judges.py:same"}, "no prompts are held out"),

@@ -76,7 +76,7 @@ def test_samples_and_recordings_become_pairs_and_both_tuners_run(voice, tmp_path
 
 def test_what_would_part_a_row_from_its_prompt_is_refused(voice, audio):
     training = TINY | {"data_dir": voice / "data", "max_iters": 1}
-    assert "Leave out infill_augment" in refused("train_pretrain.py", **training, infill_augment=True)
+    assert "infill_augment=True can't" in refused("train_pretrain.py", **training, infill_augment=True)
     assert "--align=True" in refused("train_pretrain.py", data_dir=audio / "clips", hears_itself=False)
     assert "can't continue" in refused("sample.py", checkpoint=voice / "run", prompt="a", continue_from=voice / "0.wav")
     assert "nothing to say" in refused("sample.py", checkpoint=voice / "run")

@@ -63,8 +63,8 @@ def their_frames(model, inputs, n):
 
 
 def assert_same_losses(path, data_dir, folder, rows, model, processor):
-    ours, data = LoadedModel(path, torch.device("cpu"), "float32"), open_data(data_dir, "")
-    examples = examples_of(data, "train", ours.config, paired=False)
+    ours, data = LoadedModel.open(path, torch.device("cpu"), "float32"), open_data(data_dir, "")
+    examples = examples_of(data, "train", ours.layout, paired=False)
     for i, row in enumerate(rows):
         inputs = their_inputs(processor, folder, row, with_sound=True, output_labels=True)
         stored = data.splits["train"][i]
@@ -109,7 +109,7 @@ def test_a_model_pretrained_here_is_exported_and_ends_its_clips_where_it_does_he
     assert "--depth_n_layer" in refused("train_pretrain.py", **training)
     training["depth_n_layer"] = 1
     assert "can't be cut" in refused("train_pretrain.py", **training | {"t_text": 20})
-    assert "no place for allow_artist" in refused("train_pretrain.py", **training, allow_artist=True)
+    assert "no place for it" in refused("train_pretrain.py", **training, allow_artist=True)
     run("train_pretrain.py", **training, max_iters=80)
     run("export.py", checkpoint="run", out_dir="exported")
     model, processor = theirs("exported")
@@ -192,4 +192,4 @@ def test_its_weights_on_ordinary_rows_make_an_ordinary_model(csm, audio):
 def test_other_models_refuse_csms_inputs(csm, audio):
     assert "are for CSM" in refused("sample.py", checkpoint=audio / "run", prompts=csm / "rows.jsonl", cut_prompts=True)
     assert "are for CSM" in refused("prepare_memmap.py", input=csm / "rows.jsonl", like=audio / "run", val_fraction=0)
-    assert "speaker would have no effect" in refused("sample.py", checkpoint=audio / "run", speaker=1)
+    assert "speaker=1 can't" in refused("sample.py", checkpoint=audio / "run", speaker=1)

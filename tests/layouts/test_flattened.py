@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,8 +13,10 @@ import torch
 import nanopref
 from tests.helpers import ROOT, metrics, read_jsonl, refused, run, tone, write_jsonl
 from tests.peers import load_theirs, save_tiny
+from utils.data.batch import RowShape
 from utils.data.folder import open_data
-from utils.data.processor import SpeechFormat
+from utils.data.processor import Processor, SpeechFormat
+from utils.layouts import layout_of
 from utils.text.tokenizer import Tokenizer, fit_tokenizer
 
 SNAC = {"sampling_rate": 24_000, "encoder_dim": 4, "encoder_rates": [2, 4, 8, 8], "decoder_dim": 32}
@@ -98,7 +101,10 @@ def test_audio_rewards_make_pairs_and_tune_a_model_that_has_no_format_stored(orp
 
 def test_an_id_out_of_its_place_is_passed_over():
     speech = SpeechFormat(before_text=[], after_text=[], streams=[1, 0], offsets=[10, 20], end_id=3)
-    assert [frame.tolist() for frame in speech.frames([21, 11, 5, 12, 22, 13, 24, 10, 3], 5)] == [[[2, 1]], [[4, 3]]]
+    codec = SimpleNamespace(streams={"semantic_codebook_size": 5})
+    layout = layout_of(RowShape(text_codebook_size=30, block_size=9), Processor(None, codec, speech))
+    drawn = np.array([21, 11, 5, 12, 22, 13, 24, 10, 3])[:, None]
+    assert [frame.tolist() for frame in layout.frames([drawn])] == [[[2, 1]], [[4, 3]]]
 
 
 def test_what_does_not_fit_the_format_is_refused(orpheus, text, audio):
@@ -108,6 +114,6 @@ def test_what_does_not_fit_the_format_is_refused(orpheus, text, audio):
     assert "is unknown" in refused("sample.py", checkpoint=text / "run", speech_format="orfeus")
     both = {"checkpoint": orpheus / "run", "baseline": orpheus / "llama", "prompt": "a", "reward": "pitch"}
     assert "--speech_format" in refused("evaluate.py", **both)
-    assert "no reference_audio" in refused("sample.py", checkpoint=orpheus / "run", reference_text="Hi")
+    assert "no audio context" in refused("sample.py", checkpoint=orpheus / "run", reference_text="Hi")
     assert "no audio context" in refused("sample.py", checkpoint=orpheus / "run", reference_audio=orpheus / "0.wav")
     assert "is a speech model" in refused("prepare_memmap.py", input=text / "pairs.jsonl", like=orpheus / "run")

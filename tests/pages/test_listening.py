@@ -49,7 +49,7 @@ def serve_rows(servers, tmp_path):
         ballot = Ballot([{"id": i} | row for i, row in enumerate(rows)], tmp_path / "votes.jsonl", None, 0)
 
         def save_pairs():
-            replace_jsonl(tmp_path / "pairs.jsonl", [{"chosen": chosen.get("text")} for chosen, _ in ballot.pairs()])
+            replace_jsonl(tmp_path / "pairs.jsonl", [{"chosen": rows[i].get("text")} for i, _ in ballot.decided()])
 
         servers.append(make_server(ballot, tmp_path, port, save_pairs))
         threading.Thread(target=servers[-1].serve_forever, args=[0.02]).start()
@@ -119,7 +119,7 @@ def test_the_server_gives_only_its_clips_and_takes_only_its_pages_votes(serve, t
         response = connection.getresponse()
         return response.status, response.read()
 
-    token, vote = re.search(rb'nonce="(.+?)"', ask("GET", "/")[1])[1], '{"choice": "a", "done": 0}'
+    token, vote = re.search(rb'nonce="(.+?)"', ask("GET", "/")[1])[1], '{"choice": "a", "turn": 0}'
     assert [ask("GET", path)[0] for path in ("/samples.jsonl", "/clip/../config.json", "/clip/4/a")] == [404] * 3
     assert ask("GET", "/", Host="elsewhere.example")[0] == ask("POST", "/vote", vote)[0] == 403
     assert ask("POST", "/vote", "{}", X_Token=token)[0] == 400
@@ -270,7 +270,7 @@ def test_votes_on_one_pair_are_all_kept_and_the_majority_decides(tmp_path):
         assert first.cast(choice, 0, name, shown[name]["mark"])
         assert (first.state(name)["done"], first.state(name)["pairs"]) == (1, n_pairs)
     assert not first.cast("b", 0, "ann", shown["ann"]["mark"])  # from a copy of her tab
-    assert [chosen["text"] for chosen, _ in ballot().pairs()] == [shown["cy"]["texts"][1]]
+    assert [first.samples[chosen]["text"] for chosen, _ in ballot().decided()] == [shown["cy"]["texts"][1]]
 
 
 def test_votes_of_format_1_with_their_undo_go_on_in_format_2(tmp_path):
@@ -279,7 +279,7 @@ def test_votes_of_format_1_with_their_undo_go_on_in_format_2(tmp_path):
     write_jsonl(folder / "votes.jsonl", [vote | {"choice": "a"}, {"format": 1, "choice": "undo"}, vote])
     stored = (folder / "votes.jsonl").read_bytes()
     ballot = Ballot(read_samples(folder)[2], folder / "votes.jsonl", None, 0)
-    assert [chosen["id"] for chosen, _ in ballot.pairs()] == [vote["b"].partition(":")[0]]
+    assert [ballot.samples[chosen]["id"] for chosen, _ in ballot.decided()] == [vote["b"].partition(":")[0]]
     assert not ballot.cast("undo", 0, "ann")
-    assert ballot.cast("undo", 3, "anonymous") and ballot.pairs() == []
+    assert ballot.cast("undo", 3, "anonymous") and ballot.decided() == []
     assert (folder / "votes.jsonl").read_bytes().startswith(stored)

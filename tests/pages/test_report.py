@@ -79,6 +79,7 @@ def test_a_text_run_has_a_report_with_samples(text, tmp_path):
 
 def test_each_way_of_going_wrong_has_its_warning_and_a_sound_run_has_none():
     sound = [{"val/chosen_loss": 2.0, "train/reward_accuracy": 0.9, "val/reward_accuracy": 0.8}] * 4
+    sound[0] = sound[0] | {"val/reward_margin": 0.1}
     assert training_warnings(sound) == []
     assert "less likely" in training_warnings([*sound, {"val/chosen_loss": 2.5}])[0]
     assert "memorised" in training_warnings([*sound, {"val/reward_accuracy": 0.5}])[0]
@@ -117,7 +118,12 @@ def test_without_a_reward_that_fits_it_cannot_tell_and_its_command_can(few_curve
 
 def test_a_reward_gives_the_verdict_with_before_after_and_an_interval(few_curves, page, text, dpo, tmp_path):
     rows = [{"prompt": f"{i}:", "chosen": " aaaaaa", "rejected": " the", "split": "val"} for i in range(10)]
-    prepare(write_jsonl(tmp_path / "p.jsonl", rows + [row | {"split": "train"} for row in rows]), tmp_path / "d")
+    prepare(
+        write_jsonl(
+            tmp_path / "p.jsonl", rows + [row | {"prompt": "1" + row["prompt"], "split": "train"} for row in rows]
+        ),
+        tmp_path / "d",
+    )
     (tmp_path / "mine.py").write_text("def a(sample): return sample['text'].count('a') / (len(sample['text']) + 1)")
     dpo |= {"data_dir": "d", "sft_loss_scale": 1, "learning_rate": 0.02, "max_iters": 10, "report": True}
     assert "Unknown reward" in refused("train_dpo.py", **dpo, reward="nope")

@@ -50,9 +50,11 @@ def test_ten_steps_follow_trls_dpo_trainer(text, dpo, tmp_path, loss_type):
 def test_reference_free_losses_match_values_worked_by_hand():
     logp, zero = torch.tensor([[0.2, 0.5]]).log(), torch.zeros(1, 2)  # odds of 1/4 and 1
     simpo = -math.log(6.25 / (6.25 + math.e))  # exp(2 x log 2.5) = 6.25
-    assert preference_loss("simpo", logp, zero, 2.0, 0.0, 1.0).item() == pytest.approx(simpo)
-    assert preference_loss("orpo", logp, zero, 0.1, 0.0).item() == pytest.approx(-math.log(0.5) - 0.1 * math.log(4 / 5))
-    assert preference_loss("orpo", zero, zero, 0.1, 0.0).isfinite()
+    simpo_loss = preference_loss(loss_type="simpo", dpo_beta=2.0, logp_reduction="mean", simpo_gamma=1.0)
+    orpo_loss = preference_loss(loss_type="orpo", dpo_beta=0.1, logp_reduction="mean")
+    assert simpo_loss(logp).item() == pytest.approx(simpo)
+    assert orpo_loss(logp).item() == pytest.approx(-math.log(0.5) - 0.1 * math.log(4 / 5))
+    assert orpo_loss(zero).isfinite()
 
 
 @pytest.mark.parametrize("loss_type", ["simpo", "orpo"])

@@ -12,6 +12,7 @@ import transformers
 from tests import plain
 from tests.data.reading import prepare, rows_of
 from tests.helpers import launch, metrics, read_jsonl, refused, run, snapshot, summary, weights, write_jsonl
+from tests.rows import bare_layout
 from utils.audio.melodies import pitch_accuracy, play, write_melodies
 from utils.audio.recordings import Clip, read_recording
 from utils.data.folder import open_data
@@ -142,9 +143,7 @@ def test_whisper_scores_equal_its_own_forward_pass_and_both_recognisers_hear_rea
 
 @pytest.mark.download
 def test_a_text_reward_model_prefers_what_it_was_trained_to(real_data, tmp_path):
-    rewards = Rewards(
-        ["model:distilbert/distilbert-base-uncased-finetuned-sst-2-english"], torch.device("cpu"), None, 5
-    )
+    rewards = Rewards(["model:distilbert/distilbert-base-uncased-finetuned-sst-2-english"], torch.device("cpu"))
     good, bad = rewards.score(
         [{"id": 0, "prompt": "The film was", "text": word} for word in ("superb", "awful")], tmp_path
     )
@@ -198,7 +197,7 @@ def test_a_sample_that_was_cut_off_teaches_no_end_token(sampling, tmp_path):
     (tmp_path / "odd.py").write_text("def score(sample): return int(sample['id'][-1])")
     run("rank.py", samples=sampling["out_dir"], reward="odd.py:score")
     data = prepare(sampling["out_dir"] / "pairs.jsonl", tmp_path / "d", val_fraction=0)
-    pairs = examples_of(data, "train", open_model(sampling["checkpoint"] / "model").config, paired=True)
+    pairs = examples_of(data, "train", bare_layout(open_model(sampling["checkpoint"] / "model").config), paired=True)
     _, ids, rows = pairs.batch(range(len(pairs))).targets["semantic_0"]
     short = [i for i, row in enumerate(rows_of(data)) if len(row.frames) < 3]
     assert rows[ids == 16].tolist() == short and len(short) < len(rows_of(data))

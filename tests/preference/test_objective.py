@@ -13,11 +13,14 @@ from utils.data.folder import open_data
 from utils.preference.losses import preference_loss
 
 
-def test_losses_match_values_worked_by_hand():
+@pytest.mark.parametrize(
+    ("loss_type", "smoothing", "expected"),
+    [("ipo", 0, 1.25**2), ("sigmoid", 0, 0.0485874), ("sigmoid", 0.1, 0.3485874)],
+)
+def test_losses_match_values_worked_by_hand(loss_type, smoothing, expected):
     logp, ref = torch.tensor([[-3.0, -1.0]]), torch.tensor([[-2.5, -2.0]])  # h = 1 + 0.5
-    assert preference_loss("ipo", logp, ref, 2.0, 0.0).item() == pytest.approx(1.25**2)
-    assert preference_loss("sigmoid", logp, ref, 2.0, 0.0).item() == pytest.approx(0.0485874)
-    assert preference_loss("sigmoid", logp, ref, 2.0, 0.1).item() == pytest.approx(0.3485874)
+    loss = preference_loss(loss_type=loss_type, dpo_beta=2.0, logp_reduction="mean", label_smoothing=smoothing)
+    assert loss(logp - ref).item() == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])

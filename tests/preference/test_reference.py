@@ -28,13 +28,13 @@ NOTING_SCORED_ROWS = """
 import runpy
 from utils.preference import reference
 
-def load_reference(run, ranks, pairs, streams, model, *rest, load=reference.load_reference):
+def load_reference(run, pairs, streams, model, *rest, load=reference.load_reference):
     def noting(batch):
-        with open(f"scored_{ranks.rank}.txt", "a") as file:
+        with open(f"scored_{run.ranks.rank}.txt", "a") as file:
             file.writelines(f"{batch.split}/{number}\\n" for number in batch.numbers)
         return model(batch)
 
-    return load(run, ranks, pairs, streams, noting, *rest)
+    return load(run, pairs, streams, noting, *rest)
 
 reference.load_reference = load_reference
 runpy.run_module("train_dpo", run_name="__main__")

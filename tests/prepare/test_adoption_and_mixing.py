@@ -11,6 +11,7 @@ import pytest
 
 from tests.data.reading import prepare, rows_of
 from tests.helpers import TINY, metrics, read_jsonl, refused, run, snapshot, summary, write_jsonl
+from tests.rows import bare_layout
 from utils.data import shards
 from utils.data.batch import RowShape
 from utils.data.examples import Rows
@@ -152,7 +153,7 @@ def mixed(tmp_path, text):
 
 
 def test_weights_scale_how_often_each_data_set_is_drawn(mixed):
-    pairs = Rows(mixed.splits["train"], RowShape(text_codebook_size=257, block_size=48), 256, None, "pairs")
+    pairs = Rows(mixed.splits["train"], bare_layout(RowShape(text_codebook_size=257, block_size=48)), "pairs")
     mixture = select(pairs, None, [2.0, 0.5], seed=0)
     epochs = [Counter(mixture.batch(range(len(mixture)), epoch).numbers) for epoch in (0, 1)]
     assert all([epoch[row] for row in range(26)] == [2] * 26 and epoch.total() == 52 + 10 for epoch in epochs)

@@ -14,14 +14,11 @@ from utils.audio.recordings import Clip
 from utils.data.conditioning import read_originals
 from utils.prepare import audio_rows
 from utils.prepare.records import Change, Take
+from utils.resuming import read_lines
 
 
 def content_of(folder):
     return {path.name: content for path, content in snapshot(Path(folder)).items() if path.name != ".stamps.json"}
-
-
-def n_batches(folder):
-    return len(list(Path(folder).glob(".encoded/*/*.npz")))
 
 
 def test_the_bytes_depend_on_neither_ranks_nor_kills():
@@ -32,7 +29,7 @@ def test_the_bytes_depend_on_neither_ranks_nor_kills():
     run("prepare_memmap.py", out_dir="whole", **settings | {"workers": 2})
 
     killed = spawn("prepare_memmap.py", out_dir="out", **settings)
-    wait_until(lambda: n_batches("out") >= 2)
+    wait_until(lambda: any(read_lines(Path("out/.encoded/train.jsonl"))))
     killed.kill()
     finish(killed, -9)  # which returns only once its worker has gone too
     assert not Path("out/manifest.json").exists()

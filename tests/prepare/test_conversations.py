@@ -360,5 +360,5 @@ def test_a_synonym_holds_in_a_csv_header_and_for_prompts(tmp_path):
         ["hi", "no$"],
         ["hi", "yes$"],
     ]
-    (prompt,) = read_prompts(None, str(tmp_path / "pairs.csv"), False, None)
+    (prompt,) = read_prompts(None, str(tmp_path / "pairs.csv"))
     assert (prompt.text, prompt.fields) == ("hi", {})

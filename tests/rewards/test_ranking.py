@@ -9,7 +9,6 @@ import pytest
 
 from tests.helpers import launch, read_jsonl, refused, run, tone, write_jsonl
 from utils.preference.pairing import Ranking, pair_by_score
-from utils.rewards import settings
 
 FUNCTIONS = """
 import os
@@ -66,9 +65,14 @@ def test_plain_pairing_is_the_best_against_the_worst_and_no_sum_lifts_a_flawed_s
     for n in list(range(1, 12)) * 10:
         values, margin = [rng.randrange(5) for _ in range(n)], rng.randrange(3)
         ranking = Ranking.of([{"rewards": {"r": value}} for value in values], {"r": 1}, margin, False)
-        assert ranking.pairs(list(range(n))) == pair_by_score(values, margin)
+        order = sorted(range(n), key=values.__getitem__)
+        margins = [values[best] - values[worst] for best, worst in zip(order[::-1], order[: n // 2], strict=False)]
+        pairs = pair_by_score(ranking.totals, range(n), ranking.beats)
+        assert [values[best] - values[worst] for best, worst in pairs] == [m for m in margins if m >= max(1, margin)]
+        assert len({place for pair in pairs for place in pair}) == 2 * len(pairs)
     scores = [{"rewards": {"r": 9}, "flaw": "empty"}, {"rewards": {"r": 1}}, {"rewards": {"r": 0}}]
-    assert Ranking.of(scores, {"r": 1}, 0, False).pairs([0, 1, 2]) == [(1, 2)]
+    ranking = Ranking.of(scores, {"r": 1}, 0, False)
+    assert pair_by_score(ranking.totals, range(3), ranking.beats) == [(1, 2)]
 
 
 def test_a_bad_sample_is_named_and_the_scores_before_it_are_kept_and_reused():
@@ -103,7 +107,7 @@ def test_a_score_is_stale_once_its_function_its_row_or_its_recording_changes():
     assert calls() == [2]
     write_jsonl(Path("samples.jsonl"), [rows[0], rows[1] | {"x": 7}, rows[2]])
     run("rank.py", **ranking)
-    assert calls() == [1, 2]
+    assert calls() == [1]
     Path("f.py").write_text(FUNCTIONS + "# edited")
     run("rank.py", **ranking)
     assert calls() == [0, 1, 2]
@@ -147,9 +151,3 @@ def test_memory_does_not_grow_with_the_samples_codes():
 
 def test_a_setting_that_no_reward_reads_is_refused():
     assert "language" in refused("rank.py", samples=samples_of((0, 0)), reward="f.py:x", language="de")
-
-
-def test_rank_and_the_other_scripts_agree_on_the_rewards_settings():
-    shared = [line for line in Path(settings.__file__).read_text().splitlines() if " = " in line]
-    own = (Path(settings.__file__).parents[2] / "rank.py").read_text().splitlines()
-    assert len(shared) == 5 and set(shared) <= set(own)

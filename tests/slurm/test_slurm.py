@@ -116,7 +116,7 @@ def test_under_a_bare_srun_a_dead_rank_ends_those_that_would_wait_for_it():
     program = (
         "import os, time\n"
         "from utils.train.ranks import join_ranks\n"
-        "with join_ranks('cpu', None, None, 120) as ranks:\n"
+        "with join_ranks(device='cpu', master_addr=None, master_port=None, join_timeout_seconds=120) as ranks:\n"
         "    ranks.gather(None)\n"
         "    os.kill(os.getpid(), 9) if ranks.rank == 1 else time.sleep(600)\n"
     )

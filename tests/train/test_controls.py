@@ -11,9 +11,11 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.helpers import metrics, model_bytes, read_jsonl, refused, run, summary, write_jsonl
+from tests.rows import bare_layout
 from utils.data.batch import RowShape
 from utils.data.folder import open_data
 from utils.data.selection import examples_of
+from utils.layouts import layout_of
 from utils.train.order import PackedOrder
 
 
@@ -36,6 +38,11 @@ def test_schedules_give_rates_worked_by_hand(pretrain, settings, thousandths):
     assert [1000 * row["lr"] for row in metrics(pretrain["out_dir"])[:6]] == pytest.approx(thousandths)
 
 
+def test_by_default_a_twentieth_of_the_run_warms_up(pretrain):
+    run("train_pretrain.py", **pretrain | {"max_iters": 40}, learning_rate=3e-3)
+    assert [1000 * row["lr"] for row in metrics(pretrain["out_dir"])[:3]] == pytest.approx([1, 2, 3])
+
+
 def test_settings_that_would_be_ignored_are_refused(corpus):
     for name, value in {"stable_iters": 3, "early_stopping_min_delta": 0.1, "prefix_crop_min_tokens": 3}.items():
         assert name in refused("train_pretrain.py", **corpus, **{name: value})
@@ -44,7 +51,8 @@ def test_settings_that_would_be_ignored_are_refused(corpus):
 def test_a_packed_step_takes_the_next_rows_for_as_long_as_they_fit(audio, monkeypatch):
     monkeypatch.setattr("utils.train.order._SCAN", 7)
     data = open_data(audio / "clips", "")
-    rows = examples_of(data, "train", RowShape(**data.streams, block_size=48, t_text=8, t_audio=40), paired=False)
+    layout = bare_layout(RowShape(**data.streams, block_size=48, t_text=8, t_audio=40))
+    rows = examples_of(data, "train", layout, paired=False)
     order = PackedOrder(rows, 50, seed=1, longest=int)
     for epoch in range(3):
         steps = [order.examples(step)[1] for step in range(order.first_step(epoch), order.first_step(epoch + 1))]
@@ -66,7 +74,7 @@ def test_each_token_is_a_target_or_cropped_once_in_an_epoch(corpus, text, by_lin
     data = open_data(text / "corpus", "")
     ids, windows = (
         data.splits["train"].frames[:, 0],
-        examples_of(data, "train", RowShape(**data.streams, block_size=24), False),
+        examples_of(data, "train", layout_of(RowShape(**data.streams, block_size=24), data.processor), False),
     )
     windows = replace(
         windows, seed=1, ends_a_line=np.array(data.processor.tokenizer.ends_a_line()) if by_line else None
@@ -92,7 +100,14 @@ def test_an_overfitting_run_stops_early_and_best_is_its_best_epoch(corpus, text,
     tasks = [
         {"context": "the", "candidates": ["qq", " cat", " zzz", " dog"][: 2 + i % 3], "answer": i % 2} for i in range(7)
     ]
-    corpus |= {"epochs": 200, "learning_rate": 0.02, "d_head": 32, "eval_iters": 1, "log_interval": 50}
+    corpus |= {
+        "epochs": 200,
+        "learning_rate": 0.02,
+        "d_head": 32,
+        "eval_iters": 1,
+        "log_interval": 50,
+        "warmup_iters": 0,
+    }
     corpus |= {
         "early_stopping_patience": 3,
         "early_stopping_min_delta": 0.01,

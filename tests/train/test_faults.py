@@ -181,6 +181,7 @@ def spiking(tmp_path):
     (tmp_path / "t.txt").write_text("abcd" * 4 * 330 + noise + "abcd" * 4 * 100)
     run("prepare_memmap.py", input=tmp_path / "t.txt", out_dir=tmp_path / "d", val_fraction=0)
     settings = {"data_dir": tmp_path / "d", "block_size": 16, "batch_size": 1, "shuffle_data": False, "max_iters": 350}
+    settings["warmup_iters"] = 0
     return (
         TINY
         | settings
@@ -207,7 +208,7 @@ def test_the_control_group_and_its_threads_end_before_python_does(tmp_path):
     """A thread that outlives it aborts the process now and then, after a run that went well."""
     (tmp_path / "leave.py").write_text(
         "from utils.train.ranks import join_ranks\n"
-        "with join_ranks('cpu', None, None, 60) as ranks:\n"
+        "with join_ranks(device='cpu', master_addr=None, master_port=None, join_timeout_seconds=60) as ranks:\n"
         "    assert ranks.control is not None\n"
         "assert ranks.control is None\n"
     )

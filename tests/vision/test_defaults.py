@@ -6,6 +6,7 @@ import pytest
 
 from tests.helpers import metrics, refused, run, write_jsonl
 from tests.vision.pictures import photo
+from utils.files import read_json
 
 
 def photos(numbers, **fields):
@@ -43,3 +44,10 @@ def test_test_rows_change_nothing(vlm, by_name):
             )
         run("train_vlm.py", **vlm | {"data_dir": f"{name}/*.jsonl", "out_dir": f"run_{name}", "val_fraction": 0.2})
     assert metrics(Path("run_a")) == metrics(Path("run_b")) and "val/loss" in metrics(Path("run_a"))[-1]
+
+
+def test_a_new_model_tracks_if_it_sees_video(vlm):
+    stills = write_jsonl(Path("a.jsonl"), photos(range(4), answer="red"))
+    for name, data_dir, tracks in (("videos", vlm["data_dir"], True), ("stills", stills, False)):
+        run("train_vlm.py", **vlm | {"data_dir": data_dir, "out_dir": name, "max_iters": 1})
+        assert read_json(Path(name, "model/nanopref.json"))["tracking"] == tracks

@@ -208,9 +208,9 @@ class _Sndfile(soundfile.SoundFile):
         while n_left and len(block := self.read(min(n_left, _BLOCK), "float32", always_2d=True)):
             n_left -= len(block)
             yield block.mean(axis=1)
-        leeway = 0.05 * n_wanted + self.rate / 4 if self.format == "MP3" else 0  # whose length may be an estimate
+        leeway = n_wanted / 200 + self.rate / 8 if self.format == "MP3" else 0  # whose length may be an estimate
         if leeway < n_left < 1 << 61:
-            raise Undecodable(_CUT_SHORT)
+            raise Undecodable(f"{_CUT_SHORT}, or states no true length")
 
 
 class _Ffmpeg:

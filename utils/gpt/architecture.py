@@ -13,11 +13,8 @@ from ..layouts import layout_of
 from ..settings import Config, Count, Positive, Share, Whole
 from . import GPTConfig
 
-_OF_THE_LAYOUT: dict[str, Any] = {
-    "is_aligned": False,
-    "turn_ids": None,
-    "n_spare_ids": 1,
-}  # as the delay pattern has them
+# As the delay pattern has them. Another layout states its own, in `shape_fields`.
+_OF_THE_LAYOUT: dict[str, Any] = {"is_aligned": False, "turn_ids": None, "n_spare_ids": 1}
 _NOT_SETTINGS = (
     "rope_scaling",
     "max_position_embeddings",

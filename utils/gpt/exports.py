@@ -49,7 +49,7 @@ _METHODS = {"sigmoid": "DPO", "ipo": "IPO", "simpo": "SimPO", "orpo": "ORPO", "g
 def holds_only_an_export(path: Path) -> bool:
     """Whether replacing `path` would lose nothing that we didn't write."""
     if path.is_file():
-        with suppress(pickle.UnpicklingError, RuntimeError, AttributeError):
+        with suppress(pickle.UnpicklingError, RuntimeError, OSError, AttributeError):
             return torch.load(path, "cpu", weights_only=True, mmap=True).keys() >= {"format", "model_args", "files"}
         return False
     has_our_card = (path / "README.md").is_file() and _MARK.encode() in (path / "README.md").read_bytes()

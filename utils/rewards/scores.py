@@ -28,9 +28,9 @@ def score_into_file(
         return fingerprint([rewards.fingerprint, sample, [file.is_file() and hash_file(file) for file in files]])
 
     def stored() -> dict[str, Score]:
-        rows = [row for row in read_lines(path) if "scored" in row]
+        rows = list(read_lines(path))
         check_format(path, max((row["format"] for row in rows), default=_FORMAT), _FORMAT)
-        return {row["scored"]: row for row in rows if reuse}
+        return {row["scored"]: row for row in rows if reuse and "scored" in row}
 
     def score(places: list[int]) -> list[Score]:
         scored, error = _score_up_to_a_fault([samples[i] for i in places], folder, rewards)
