@@ -66,7 +66,7 @@ def test_a_long_recording_gives_seeded_windows_in_pretraining_and_its_start_othe
     assert {first_code(None, epoch) for epoch in range(5)} == {0}
     assert len({first_code(1, epoch) for epoch in range(5)}) > 2
     assert first_code(1, 3) == first_code(1, 3)
-    rows = Rows(split, layout, 0, None, conditioning=Conditioning(split, layout, 1, False))
+    rows = Rows(split, layout, conditioning=Conditioning(split, layout, 1))
     assert (rows.share_cut(), rows.largest_batch(1).numbers) == (0.5, [0])
 
 

@@ -50,4 +50,4 @@ def test_a_new_model_tracks_if_it_sees_video(vlm):
     stills = write_jsonl(Path("a.jsonl"), photos(range(4), answer="red"))
     for name, data_dir, tracks in (("videos", vlm["data_dir"], True), ("stills", stills, False)):
         run("train_vlm.py", **vlm | {"data_dir": data_dir, "out_dir": name, "max_iters": 1})
-        assert read_json(Path(name, "model/nanopref.json"))["tracking"] == tracks
+        assert read_json(Path(name, "model/nanopref.json"))["settings"]["tracking"] == tracks

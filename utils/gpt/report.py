@@ -146,7 +146,8 @@ def _compare(before: list[Sample], after: list[Sample], trial: Trial, device: to
     how_sampled = f"Each model made {len(after)} new samples of {comparison['prompts']} {trial.split} prompts."
     if n_cut := sum(sample["is_cut"] for sample in before + after):
         how_sampled += f" Of all these, {n_cut} reached the limit on length."
-    return answer_of_rewards(comparison, " + ".join(rewards.weights), how_sampled + trial.caveat)
+    terms = (name if weight == 1 else f"{name}*{weight:g}" for name, weight in rewards.weights.items())
+    return answer_of_rewards(comparison, " + ".join(terms), how_sampled + trial.caveat)
 
 
 def _command(data: Data, folder: Path, start: Path | None) -> str:

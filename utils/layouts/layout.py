@@ -85,7 +85,7 @@ class Layout(ABC):
         self.processor = processor
         self.end_id = processor.tokenizer.end_id if processor.tokenizer else 0
         self.bos_id = processor.tokenizer.bos_id if processor.tokenizer else None
-        self.unsupported = {"hears_itself": "only aligned data gives a model something else to go by"}
+        self.unsupported = {"hears_itself": "the data wasn't prepared with --align=True"}
         if not self.wraps_prompt:
             self.unsupported |= dict.fromkeys(SPEAKER_SETTINGS, "this model is no CSM, and has no speech_format")
         if not shape.coarse_n_codebooks:
