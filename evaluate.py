@@ -194,7 +194,7 @@ def _on_samples(models: dict[str, LoadedModel], folder: Path, ranks: Ranks) -> t
 
 
 def _finished(model: LoadedModel, clip_of: Callable[[int], Sample], numbers: list[int], **options: Any) -> list[Sample]:
-    return model.finished(funcy.lmap(clip_of, numbers), **options)
+    return model.write_and_score(funcy.lmap(clip_of, numbers), **options)
 
 
 def _check_settings() -> None:

@@ -70,7 +70,7 @@ join_timeout_seconds: Positive = 300.0  # how long to wait for every rank at sta
 # inspection
 inspect: bool | str = False  # describe and verify this data folder (True: the one in input or out_dir)
 block_size: Count | None = None  # say what this length would cut; None: a new model's default
-# tokenizer
+# tokenizer. Speech here is 20 or more sentences whose prompts are transcripts: see `holds_transcripts`
 like: str | None = None  # a model, run, data folder or hub id whose tokenizer and codec to reuse
 tokenizer: str = "auto"  # bytes, char, bpe, phonemes, a file, a model or a hub id; auto: phonemes for speech, or bytes
 bpe_vocab_size: Count = 4096  # the end token included
@@ -92,7 +92,7 @@ trim_silence: bool = False  # cut the silence at each recording's ends; stored w
 coarse_n_codebooks: Whole = 7  # streams after the one semantic stream
 sample_rate: Count | None = None  # of the built-in codec; None: the recordings' usual rate, up to 24,000
 codebook_size: Count = 256  # of the built-in codec
-parallel_codebooks: bool | None = None  # of the built-in codec: each takes its own part of a frame; None: for speech
+parallel_codebooks: bool | None = None  # of the built-in codec: each takes its own part of a frame; None: if aligned
 align: bool | None = None  # add a first stream that walks through the transcript; None: for speech, if codec is mel
 semantic_model: str | None = None  # make the semantic stream from this speech encoder, such as a wav2vec2
 semantic_layer: Count = 6  # whose features are clustered
@@ -265,7 +265,8 @@ def _processor(survey: Survey, borrowed: Processor, template: str | None, report
         is_parallel = can_align and aligns if parallel_codebooks is None else parallel_codebooks
         clips = partial(clips_to_fit, survey, config.call(Cutter), report)
         made = config.call(new_codec, survey, clips, text, align=aligns, parallel_codebooks=is_parallel)
-        if made.streams["coarse_n_codebooks"] != coarse_n_codebooks + aligns:
+        n_coarse = coarse_n_codebooks + (1 if aligns else 0)  # the alignment takes the semantic stream's place
+        if made.streams["coarse_n_codebooks"] != n_coarse:
             config.refuse(["coarse_n_codebooks"], f"{codec} always writes all of its streams")
         processor = replace(processor, codec=made)
     if processor.codec and processor.codec.ignores_level:

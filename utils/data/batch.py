@@ -50,11 +50,11 @@ class RowShape(Streams):
     use_text_loss: bool = False
     depth_decoder: dict[str, Any] | None = None  # the fields of the model's config in which its own blocks differ
     n_spare_ids: int = 1  # that an audio stream's head scores after its codes: our end token, or CSM's unused ones
-    # These are stored for utils/layouts/, which alone reads them.
+    trained_contexts: str = ""  # the settings that have given its rows contexts, with commas between
+    # These tell utils/layouts/ which layout a stored model has.
     is_aligned: bool = False
     hears_itself: bool = True
     turn_ids: list[int] | None = None
-    trained_contexts: str = ""  # the settings that have given its rows contexts, with commas between
 
     @property
     def context(self) -> int:

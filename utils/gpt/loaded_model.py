@@ -121,9 +121,9 @@ class LoadedModel:
         for (i, k), own in zip(jobs, parts, strict=True):
             sentences = [self.layout.sample(part, next(drawn), sampling.max_new_tokens) for part in own]
             samples.append({"id": sample_id(i, k), **requests[i].fields, **_joined(sentences)})
-        return self.finished(samples, folder, rewards)
+        return self.write_and_score(samples, folder, rewards)
 
-    def finished(self, samples: list[Sample], folder: Path | None, rewards: "Rewards | None") -> list[Sample]:
+    def write_and_score(self, samples: list[Sample], folder: Path | None, rewards: "Rewards | None") -> list[Sample]:
         if folder and self.layout.holds_recordings and "file_name" not in samples[0]:
             from ..audio.clips import write_clips  # which a job on text doesn't need
 

@@ -174,14 +174,11 @@ class RolloutMaker:
         samples: list[Sample] = []
 
         def draw_and_score() -> None:
-            drawn = model.sample(
-                prompts.requests, jobs, inputs.sampling, self.seed, inputs.n_slots, None, rewards, step
-            )
-            samples.extend(drawn)
-            for sample, scored in zip(
-                samples, model.finished(drawn, None, eval_rewards) if eval_rewards else (), strict=False
-            ):
-                sample["eval_reward"] = scored["reward"]
+            drawn = model.sample(prompts.requests, jobs, inputs.sampling, self.seed, inputs.n_slots, step=step)
+            samples.extend(rewards.score(drawn, codec=inputs.layout.player) if rewards else drawn)
+            if eval_rewards:
+                for sample, scored in zip(samples, eval_rewards.score(drawn, codec=inputs.layout.player), strict=True):
+                    sample["eval_reward"] = scored["reward"]
 
         self.run.unless_stopped(draw_and_score)
         names = [*(["reward"] if rewards else []), *(["eval_reward"] if eval_rewards else [])]

@@ -108,8 +108,8 @@ def open_inputs(config: Config, ranks: Ranks, paired: bool) -> Inputs:
     rule = config.call(rule_for_long_rows, data)
     augmentation = None if paired else config.call(Augmentation)  # pairs stay as the reference scored them
     task_data = config.call(training_data, data, layout, ranks, seed, rule, config.call(checks_rows), augmentation)
-    covered = (*_NOT_COMPARED, *PRETRAINING_ONLY) if paired else _NOT_COMPARED
-    task = Task(model, task_data, start.preloaded, covered, is_likelihood=not paired)
+    not_compared = (*_NOT_COMPARED, *PRETRAINING_ONLY) if paired else _NOT_COMPARED
+    task = Task(model, task_data, start.preloaded, not_compared, is_likelihood=not paired)
     shares = shape.stream_weights(config.semantic_codebook_weight, config.last_codebook_weight)
     return Inputs(
         task, layout, torch.tensor(shares, dtype=sum_dtype(ranks.device), device=ranks.device), data, decisive

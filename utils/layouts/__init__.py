@@ -1,4 +1,8 @@
-"""A row <-> positions, one file for each way. Nothing outside this room asks which one it has."""
+"""A row <-> positions, one file for each way. Nothing outside this package asks which one it has.
+
+Text is in text.py, and ordinary audio in delay.py. aligned.py and csm.py build on the second, and
+flattened.py on the first.
+"""
 
 import funcy
 

@@ -97,12 +97,13 @@ class _AlignedDrafts(DelayDrafts):
         super().__init__(layout, requests, limit)
         self._hears_itself = layout.shape.hears_itself
         self._places = np.zeros(len(requests), np.int64)
-        self._last = np.array([len(request.prompt) + 1 for request in requests])
+        self._last = np.array([len(request.prompt) + 1 for request in requests])  # the silence after the words
         self._said = np.full((len(requests), self._last.max() + 1), NOTHING)
         for said, request in zip(self._said, requests, strict=True):
             said[1 : 1 + len(request.prompt)] = request.prompt
 
     def append(self, rows: np.ndarray, steps: np.ndarray, picks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A draw that isn't STAY moves on: to the next token, or from the last place to the end."""
         onward = np.where(self._places[rows] == self._last[rows], self.ends[0], ADVANCE)
         picks[:, 0] = np.where(picks[:, 0] == STAY, STAY, onward)
         self._places[rows] += (picks[:, 0] == ADVANCE) & (self.n_context[rows] + steps < self.lengths[rows])

@@ -58,7 +58,7 @@ class Delay(Layout):
     ) -> list[int]:
         if context and context.earlier_turns:
             raise UserError("earlier_turns are for CSM. Give this model a reference_audio in their place.")
-        return self.tokenizer.encode_start(text)
+        return super().prompt_ids(text, row)
 
     def stored_prompt(self, data: Data, split: str, place: int) -> dict[str, Any]:
         if self.tokenizer.gives_text_back and not self.wraps_prompt:
@@ -73,17 +73,18 @@ class Delay(Layout):
         return [self._row(side) for side in sides]
 
     def _row(self, row: StoredRow) -> Row:
+        """Only the frames in its spans are scored. `stored_row` sets those, and data/conditioning.py shifts them."""
         frames = row.frames[: self.shape.max_frames, : len(self.ends)].astype(np.int64)
         is_scored = in_spans(np.arange(len(frames)), row.spans)
-        is_cut = len(row.frames) >= self.shape.max_frames
-        if not is_cut:
+        is_too_long = len(row.frames) >= self.shape.max_frames
+        if not is_too_long:
             has_ended = row.spans[-1, 1] >= len(frames)
             frames, is_scored = np.vstack([frames, self.ends]), np.append(is_scored, has_ended)
         prompt = row.prompt[: self.shape.t_text]
         tokens, targets = self._positions(prompt, frames, np.where(is_scored[:, None], frames, NOTHING))
         if self.shape.use_text_loss and len(prompt):
             targets[: len(prompt) - 1, 0] = prompt[1:]
-        is_cut = is_cut or 0 < len(prompt) < len(row.prompt)
+        is_cut = is_too_long or 0 < len(prompt) < len(row.prompt)
         return self._rearranged(Row(row.number, tokens, targets, is_cut), row.prompt, max(0, row.spans[0, 0]))
 
     def _positions(self, prompt: Any, frames: np.ndarray, scored: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

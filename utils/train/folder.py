@@ -138,16 +138,12 @@ def _launch() -> str | None:
 
 
 def settings_of_the_run(config: Config) -> dict[str, Any]:
-    """From its config.json, those that the command doesn't give, so that no new default strands a run.
+    """The settings that a resumed run takes from its config.json, so that no new default strands it.
 
-    Nor do its own shipped configs give any, since an upgrade may edit them.
+    Flags and the user's own config files come first, and then the run's own values. Those come before the shipped
+    configs that it began with, since an upgrade may edit them.
     """
-    # A folder's name may hold a beta. In format 1, every loss took the script's.
-    earlier = funcy.omit(funcy.project(config.defaults, ["dpo_beta", "logp_reduction"]), config.given)
-    earlier_folder = Path(config.templates["out_dir"].format_map({**config, **earlier}))
-    is_new = RunFolder(Path(config.out_dir)).kept_run(config.overwrite) is None
-    if is_new and _began_with(earlier_folder, earlier, config.overwrite):
-        config["out_dir"] = str(earlier_folder)
+    _find_run_of_format_1(config)
     run = RunFolder(Path(config.out_dir)).kept_run(config.overwrite)
     if run is None or migrated(run.identity).get("trainer") != config.script.name:
         return {}
@@ -155,12 +151,12 @@ def settings_of_the_run(config: Config) -> dict[str, Any]:
     own_configs = (
         names for file, names in shipped_configs(config.files).items() if run.configs is None or file in run.configs
     )
-    yielding = set(funcy.cat(own_configs)) - _INPUTS
-    commanded = set(config.given) - yielding
-    left_alone = {*_OF_ONE_LAUNCH, *commanded}
-    if commanded & {"max_iters", "epochs"}:  # or the stored one would still end the run
-        left_alone |= {"max_iters", "epochs"} - yielding
-    settings = funcy.omit(funcy.omit(stored, run.given) | {name: stored.get(name) for name in run.given}, left_alone)
+    from_shipped = set(funcy.cat(own_configs)) - _INPUTS
+    from_user = set(config.given) - from_shipped
+    not_restored = {*_OF_ONE_LAUNCH, *from_user}
+    if from_user & {"max_iters", "epochs"}:  # or the stored one would still end the run
+        not_restored |= {"max_iters", "epochs"} - from_shipped
+    settings = funcy.omit(funcy.omit(stored, run.given) | {name: stored.get(name) for name in run.given}, not_restored)
     if _is_floor_implied(stored) and "min_lr" in settings:
         settings["min_lr"] = None
 
@@ -170,7 +166,7 @@ def settings_of_the_run(config: Config) -> dict[str, Any]:
     if n_micro_steps and not rest and "gradient_accumulation_steps" in settings:
         settings["gradient_accumulation_steps"] = n_micro_steps
 
-    chosen = sorted({*yielding, *run.given} & settings.keys() & config.keys())
+    chosen = sorted({*from_shipped, *run.given} & settings.keys() & config.keys())
     if (kept := [f"{name}={stored.get(name)}" for name in chosen if stored.get(name) != config[name]]) and rank == 0:
         print(f"note: this run keeps its own {', '.join(kept)}. A flag overrides that.")
     return settings
@@ -189,9 +185,14 @@ def checks_rows(*, out_dir: str, overwrite: bool) -> bool:
     return run is None or run.began_in_format > 1
 
 
-def _began_with(folder: Path, settings: dict[str, Any], overwrite: bool) -> bool:
-    run = RunFolder(folder).kept_run(overwrite)
-    return bool(run and run.began_in_format == 1 and settings.items() <= read_json(folder / "config.json").items())
+def _find_run_of_format_1(config: Config) -> None:
+    """An out_dir may expand {dpo_beta}, whose default was then the same for every loss. Point it at such a run."""
+    earlier = funcy.omit(funcy.project(config.defaults, ["dpo_beta", "logp_reduction"]), config.given)
+    folder = Path(config.templates["out_dir"].format_map({**config, **earlier}))
+    is_new = RunFolder(Path(config.out_dir)).kept_run(config.overwrite) is None
+    run = RunFolder(folder).kept_run(config.overwrite) if is_new else None
+    if run and run.began_in_format == 1 and earlier.items() <= read_json(folder / "config.json").items():
+        config["out_dir"] = str(folder)
 
 
 def _is_floor_implied(stored: dict[str, Any]) -> bool:

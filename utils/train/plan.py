@@ -17,14 +17,17 @@ from .task import ExampleSource, Task, TaskData
 
 _WARMUP_SHARE = 0.05
 _STABLE_SHARE = 0.8
-# These leave the sequence of updates as it is, or are compared in another form.
+# A resumed run may change these, which leave the sequence of updates as it is.
 _FREE_SETTINGS = frozenset(
-    """out_dir resume overwrite dry_run eval_only device dtype compile grad_checkpointing memory_check fsdp
+    """out_dir resume overwrite dry_run eval_only device compile grad_checkpointing memory_check fsdp
     sharding_strategy shard_group_size master_addr master_port join_timeout_seconds
     save_interval save_minutes keep_checkpoints step_save_iters max_rollbacks
     eval_interval eval_iters log_interval wandb_log wandb_project wandb_run_name wandb_dir debug_gradients report
-    full_validation csv_log tensorboard_log
-    data_dir preload_checkpoint cache_dir local_cache_dir model_cache_loss_name columns encoding split_by_name decoder
+    full_validation csv_log tensorboard_log cache_dir local_cache_dir model_cache_loss_name decoder""".split()  # noqa: SIM905
+)
+# Of these it compares what they lead to: the data, the weights, the global batch and the schedule.
+_COMPARED_BY_RESULT = frozenset(
+    """data_dir columns encoding split_by_name preload_checkpoint dtype
     batch_size gradient_accumulation_steps max_iters epochs lr_decay_iters min_lr""".split()  # noqa: SIM905
 )
 
@@ -138,12 +141,12 @@ def make_plan(config: Config, ranks: Ranks, task: Task) -> Plan:
         decay_iters=n_steps if config.lr_decay_iters is None else config.lr_decay_iters,
     )
     patience = config.early_stopping_patience
-    is_worth_it = (
-        n_steps >= order.steps_per_epoch and not task.is_online
-    )  # or validating would take longer than the run
+    # Otherwise a full validation would take longer than the run.
+    is_worth_it = n_steps >= order.steps_per_epoch and not task.is_online
     dtype = pick_dtype(config.dtype, ranks.device)
-    identity = funcy.omit(dict(config), {*_FREE_SETTINGS, *task.covered_settings}) | task.data.identity
-    identity |= task.model.identity | {
+    identity = funcy.omit(dict(config), {*_FREE_SETTINGS, *_COMPARED_BY_RESULT, *task.not_compared})
+    identity |= task.data.identity | task.model.identity
+    identity |= {
         "trainer": config.script.name,
         "global_batch": config.batch_size * config.gradient_accumulation_steps * ranks.size,
         "n_data_shares": ranks.n_nodes if task.data.is_staged else 1,

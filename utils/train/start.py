@@ -43,7 +43,7 @@ def start_run(config: Config, ranks: Ranks, task: Task) -> Iterator[Run]:
     signals, folder = StopSignals(), Path(config.out_dir)
     with signals.caught(), hardware.explain_out_of_memory(), ExitStack() as lock:
         ranks.on_main(lambda: lock.enter_context(sole_writer(folder)))
-        recorder = _recorder(config, ranks, task, plan)
+        recorder = _resume_or_start(config, ranks, task, plan)
         plan = replace(plan, schedule=replace(plan.schedule, decay_iters=recorder.record.decay_iters))
         is_compiled = compiles(config.compile, ranks)
         model = config.call(ParallelModel, task.model, ranks, getattr(torch, plan.dtype), plan.n_shards, is_compiled)
@@ -120,8 +120,8 @@ def _memory_estimate(task: Task, plan: Plan, ranks: Ranks, grad_checkpointing: b
     return f"largest micro-batch: {batch}\nmemory estimate for each rank: {sum(parts.values()):.2f} GB ({listed})"
 
 
-def _recorder(config: Config, ranks: Ranks, task: Task, plan: Plan) -> Recorder:
-    """For the run that the folder holds, or for a new one."""
+def _resume_or_start(config: Config, ranks: Ranks, task: Task, plan: Plan) -> Recorder:
+    """Refuse a run in the folder that had other settings, and exit if it is complete."""
     folder = RunFolder(Path(config.out_dir))
     new = RunRecord(
         n_steps=plan.n_steps,

@@ -141,7 +141,7 @@ class Step:
         for batch, flops, is_last in batches:
             self._speed.n_positions += batch.n_positions if batch.n_targets else 0
             self._speed.flops += flops
-            self._sums.add({"_counts": Mean(batch.n_targets, batch.n_cropped)})
+            self._sums.add({"_counts": Mean(batch.n_targets, batch.n_cropped)})  # two sums, and never divided
             with self._model.gradient_sync(enabled=is_last):
                 yield batch
 
@@ -165,6 +165,7 @@ class Step:
         total, weight = sums.pop("_objective")
         n_targets, n_cropped = sums.pop("_counts")
 
+        # The one division: by the whole step's tokens, or in DPO its pairs.
         scale = ranks.size / (weight * self._loss_scale) if weight else 0.0  # DDP and FSDP have averaged over ranks
         scaled = {name: sums.pop(name)[0] / ranks.size * scale for name in norms}
         if not weight:

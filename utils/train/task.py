@@ -88,7 +88,7 @@ class Task:
     model: TaskModel
     data: TaskData
     preloaded: Preloaded | None
-    covered_settings: Collection[str]  # those that the two identities stand for
+    not_compared: Collection[str]  # settings: a resumed run compares what they led to, in the two identities
     is_likelihood: bool  # whether the loss is a cross-entropy, and so has a perplexity
     is_online: bool = False  # it samples its rows, so validation is slow and gives a reward in place of a loss
     spike_floor: float = 0.0  # a loss near 0 jumps by large factors, so it counts as at least this
