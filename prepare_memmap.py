@@ -35,7 +35,14 @@ from utils.model_files import find_model
 from utils.prepare.adoption import FixedWidth, adopt_fixed_width, adopt_nanogpt, nanogpt_tokenizer
 from utils.prepare.audio_rows import AudioRows, Cutter
 from utils.prepare.encoders import Encoders, cores_of_a_rank, one_thread
-from utils.prepare.fitting import clips_to_fit, holds_transcripts, new_codec, texts_to_fit, tokenizer_for_speech
+from utils.prepare.fitting import (
+    clips_to_fit,
+    fits_alignment,
+    holds_transcripts,
+    new_codec,
+    texts_to_fit,
+    tokenizer_for_speech,
+)
 from utils.prepare.inputs import Input, find_inputs, with_splits_by_name
 from utils.prepare.prepared_input import PreparedRows, open_prepared, read_prepared
 from utils.prepare.reading import InputReader
@@ -229,10 +236,14 @@ def _prepare(
         keeps_tokenizer = not like and "tokenizer" not in config.given
         borrowed = Processor((prepared.processor if keeps_tokenizer else borrowed).tokenizer, prepared.processor.codec)
     layout = _layout(survey, _processor(survey, borrowed, template, report), prepared, like)
+    target.check_coding(layout.processor)
     maker: RowMaker = config.call(TextRows, layout, _n_workers())
     if prepared:
-        if layout.says_whole_prompt:  # so its codes hold for one tokenizer only
-            layout.processor.require_same(prepared.processor, target.path, prepared.path)
+        if layout.says_whole_prompt and layout.processor.fingerprint != prepared.processor.fingerprint:
+            raise UserError(
+                f"The codes of {prepared.path} are tied to its tokens, so they can't take another tokenizer. Prepare "
+                "the recordings themselves with that one."
+            )
         maker = PreparedRows(layout.tokenizer, report)
     elif isinstance(side, Clip):
         layout.refuse(config)
@@ -260,7 +271,8 @@ def _processor(survey: Survey, borrowed: Processor, template: str | None, report
         return Processor(text)
     processor = replace(borrowed, tokenizer=text)
     if not processor.codec and any(survey.sample_rates):
-        can_align = is_speech and codec == "mel" and not semantic_model and not window_seconds
+        has_plain_codec = codec == "mel" and not semantic_model and not window_seconds
+        can_align = is_speech and has_plain_codec and fits_alignment(survey, text)
         aligns = can_align if align is None else align
         is_parallel = can_align and aligns if parallel_codebooks is None else parallel_codebooks
         clips = partial(clips_to_fit, survey, config.call(Cutter), report)
@@ -323,7 +335,7 @@ def _allow_only_for(survey: Survey, was_split: bool, borrowed: Processor, like: 
         raise UserError(f"like={like} is a speech model, and the input is {kind}. Give the recordings themselves.")
     if isinstance(side, Clip) and not borrowed.codec:
         read += _codec_settings() if any(survey.sample_rates) else _FOR_CODES
-    if tokenizer == "auto" and not (isinstance(side, Clip) and holds_transcripts(survey)):
+    if tokenizer == "auto" and not (isinstance(side, Clip) and not speech_format and holds_transcripts(survey)):
         read = funcy.lwithout(read, "language")
     how = "" if was_split else " with a split of its own, by a column or by names (see split_by_name)"
     coded = ", coded as in --like" if like else ""

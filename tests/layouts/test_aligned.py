@@ -1,5 +1,7 @@
 """A model that follows its prompt: its rows, its sampler, and its way through the scripts."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -10,6 +12,7 @@ from tests.rows import drawn_row, generate, row_of, stored
 from utils.data.batch import pack
 from utils.data.contexts import ARTIST, Given, marked
 from utils.data.folder import open_data
+from utils.files import read_json
 from utils.layouts.layout import Request
 from utils.nn.generation import Sampling
 
@@ -72,6 +75,12 @@ def test_samples_and_recordings_become_pairs_and_both_tuners_run(voice, tmp_path
     run("train_grpo.py", **online, max_iters=12, learning_rate=3e-3, out_dir="grpo")
     lengths = [row["val/length"] for row in metrics(tmp_path / "grpo") if "val/length" in row]
     assert lengths[-1] < lengths[0] - 1
+
+
+def test_a_voice_that_goes_on_with_unaligned_data_hears_itself(voice, audio):
+    start = {"preload_checkpoint": voice / "run", "preload_strict": False}
+    run("train_pretrain.py", **start, data_dir=audio / "clips", out_dir="run", max_iters=1)
+    assert read_json(Path("run/model/config.json"))["hears_itself"]
 
 
 def test_what_would_part_a_row_from_its_prompt_is_refused(voice, audio):

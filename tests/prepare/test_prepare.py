@@ -168,9 +168,7 @@ def test_a_character_that_the_tokenizer_lacks_stops_the_job_and_earlier_output_s
     prepare(text / "corpus.txt", tmp_path / "chars", tokenizer="char")
     prepare_rows(tmp_path, [PAIR])
     before = snapshot(tmp_path / "out")
-    message = refused(
-        "prepare_memmap.py", input=tmp_path / "out.jsonl", out_dir=tmp_path / "out", like=tmp_path / "chars"
-    )
+    message = refused("prepare_memmap.py", input="out.jsonl", out_dir="out", like="chars", overwrite=True)
     assert "line 1" in message and "'S'" in message
     assert snapshot(tmp_path / "out") == before
 

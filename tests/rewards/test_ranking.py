@@ -95,6 +95,17 @@ def test_a_bad_sample_is_named_and_the_scores_before_it_are_kept_and_reused():
     assert [Path(name).read_bytes() for name in ("scores.jsonl", "pairs.jsonl")] == resumed
 
 
+def test_scoring_again_that_is_stopped_leaves_none_of_the_old_scores():
+    ranking = {"samples": samples_of(*((i, 0) for i in range(9))), "reward": "f.py:counted", "batch_size": 4}
+    run("rank.py", **ranking)
+    Path("fault").touch()
+    refused("rank.py", **ranking, overwrite=True)
+    Path("fault").unlink()
+    calls()
+    run("rank.py", **ranking)
+    assert calls() == [5, 6, 7, 8]
+
+
 def test_a_score_is_stale_once_its_function_its_row_or_its_recording_changes():
     rows = [{"prompt": "p", "file_name": tone(Path(f"{i}.wav"), 200, 0.1), "x": i} for i in range(3)]
     ranking = {"samples": write_jsonl(Path("samples.jsonl"), rows), "reward": "f.py:counted"}

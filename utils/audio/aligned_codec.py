@@ -91,7 +91,8 @@ class AlignedCodec(WrappingCodec):
         if not _can_align(codes, prompt):
             raise UserError(
                 f"its transcript has {len(prompt)} tokens, and align needs from 1 to {max(1, len(codes) - 2)} for "
-                f"{len(codes)} frames of sound. Check that the two belong together."
+                f"{len(codes)} frames of sound. Check that the two belong together, or prepare the corpus with "
+                "--align=False."
             )
         places = self._model.places(codes[:, 1:], _states(prompt, len(self._model.means) - 1))
         return np.column_stack([np.diff(places, prepend=0), codes[:, 1:]])

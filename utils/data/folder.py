@@ -72,6 +72,15 @@ class Target(NamedTuple):
         if is_kept and _read_stamps(self.path).get("source", self.source) != self.source:
             raise _holds_other_data(self.path)
 
+    def check_coding(self, processor: Processor) -> None:
+        """Models of the data that is there couldn't read ids that mean other things."""
+        is_kept = not self.overwrite and is_data_folder(self.path, whole=True)
+        if is_kept and Processor.load(self.path, as_stored=True).fingerprint != processor.fingerprint:
+            raise UserError(
+                f"{self.path} holds data with another tokenizer or codec, which its models need. To keep them, add "
+                f"--like={self.path}. Or give another out_dir, or add --overwrite=True."
+            )
+
 
 def is_data_folder(path: Path, whole: bool = False, adopted: bool = True) -> bool:
     manifest = read_json(path / _MANIFEST) if is_ours(path / _MANIFEST) else None

@@ -91,7 +91,7 @@ def settle_architecture(
 
 def fitted_to_rows(config: GPTConfig, data: Data) -> GPTConfig:
     """With what the data's layout decides."""
-    plain = replace(config, **_OF_THE_LAYOUT)
+    plain = replace(config, **_OF_THE_LAYOUT, hears_itself=True)
     return replace(plain, **layout_of(plain, data.processor).shape_fields(config, Needs.of(data).prompt))
 
 

@@ -44,8 +44,8 @@ class Aligned(Delay):
     def is_for(shape: RowShape, processor: Processor) -> bool:
         return shape.is_aligned or bool(processor.codec and processor.codec.is_aligned)
 
-    def shape_fields(self, earlier: RowShape | None, longest_prompt: int) -> dict[str, Any]:
-        return {"is_aligned": True}
+    def shape_fields(self, earlier: RowShape, longest_prompt: int) -> dict[str, Any]:
+        return {"is_aligned": True, "hears_itself": earlier.hears_itself}
 
     def prompt_ids(
         self, text: str, row: Mapping[str, Any], context: Context | None = None, codes: np.ndarray | None = None

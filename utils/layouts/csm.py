@@ -40,12 +40,12 @@ class Csm(Delay):
     def is_for(shape: RowShape, processor: Processor) -> bool:
         return bool(shape.turn_ids or processor.speech_format)
 
-    def shape_fields(self, earlier: RowShape | None, longest_prompt: int) -> dict[str, Any]:
+    def shape_fields(self, earlier: RowShape, longest_prompt: int) -> dict[str, Any]:
         if not self.shape.depth_decoder or max(self.shape.delays):
             raise UserError("The data is laid out for CSM, with a depth decoder and no shifts. Add --depth_n_layer=2.")
         if longest_prompt > self.shape.t_text:
             raise UserError(f"CSM's prompts hold its earlier turns, and can't be cut. Set t_text to {longest_prompt}.")
-        n_spare_ids = earlier.n_spare_ids if earlier and earlier.turn_ids else _SPARE_IDS
+        n_spare_ids = earlier.n_spare_ids if earlier.turn_ids else _SPARE_IDS
         return {"turn_ids": self._turn_ids, "n_spare_ids": n_spare_ids}
 
     def prompt_ids(

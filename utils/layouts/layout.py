@@ -95,8 +95,8 @@ class Layout(ABC):
     @abstractmethod
     def is_for(shape: RowShape, processor: Processor) -> bool: ...
 
-    def shape_fields(self, earlier: RowShape | None, longest_prompt: int) -> dict[str, Any]:
-        """What a model of this layout stores, to say so. `earlier` is a preloaded model's shape."""
+    def shape_fields(self, earlier: RowShape, longest_prompt: int) -> dict[str, Any]:
+        """What a model of this layout stores, to say so. `earlier` is from the settings and a preloaded model."""
         return {}
 
     def refuse(self, settings: Mapping[str, Any]) -> None:

@@ -206,6 +206,14 @@ def _sole_writer(record: Path, run: Run, ranks: Ranks) -> Iterator[None]:
         lock.release()
 
 
+def _n_rows_in(journal: Path) -> int:
+    try:
+        return sum(map(len, read_lines(journal)))
+    except UserError:  # rows are known by their place, so none after a damaged line can be trusted
+        journal.unlink()
+        return 0
+
+
 def _score(
     files: CacheFiles,
     pairs: Mapping[str, ExampleSource],
@@ -216,7 +224,7 @@ def _score(
     """A batch is a line of the journal. So it keeps its bounds on any rank count and after any kill, and its bits."""
     ranks, started = run.ranks, time.monotonic()
     journal = files.record.with_name(f".{files.record.stem}.v2.unfinished")
-    n_done = ranks.on_main(lambda: sum(map(len, read_lines(journal))))
+    n_done = ranks.on_main(partial(_n_rows_in, journal))
     ranks.say(f"scoring the reference: {files.shape[0]:,} rows" + (f", {n_done:,} done before" if n_done else ""))
 
     def score(examples: ExampleSource, indices: range) -> list[Any]:

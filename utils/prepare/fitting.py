@@ -35,6 +35,8 @@ _SPEECH_RATES = (3, 30)  # characters a second
 _LEAST_CORRELATION = 0.6  # of a prompt's length with its clip's
 _ENGLISH = {"the", "and", "of", "you", "that", "it", "with", "his", "had", "this"}  # about a sixth of its words
 _LEAST_ENGLISH = 0.05
+_MOST_TOKEN_RATE = 24  # a second: a little below the built-in codec's frames
+_LEAST_ALIGNABLE = 0.95
 
 
 def texts_to_fit(survey: Survey, kind: str, encoding: str | None, chat_template: str | None) -> Iterator[str]:
@@ -117,6 +119,15 @@ def tokenizer_for_speech(survey: Survey, has_language: bool) -> str:
         return "phonemes"
     print("The prompts are transcripts, and don't look like English. Add --language, and they are read as phonemes.")
     return "bytes"
+
+
+def fits_alignment(survey: Survey, tokenizer: Tokenizer) -> bool:
+    """Whether nearly all clips are short enough to fit an aligner to, and have a frame for each token."""
+    clips = ((one.prompt, one.sides[-1].seconds) for one in _some_records(survey) if isinstance(one.sides[-1], Clip))
+    fits = [
+        len(tokenizer.encode_start(str(text))) / _MOST_TOKEN_RATE < seconds <= SAMPLE_SECONDS for text, seconds in clips
+    ]
+    return bool(np.mean(fits) >= _LEAST_ALIGNABLE)
 
 
 def _some_records(survey: Survey) -> Iterator[Record]:

@@ -9,7 +9,7 @@ import funcy
 
 from ..data.samples import RECORDING_FIELDS, SCORE_FIELDS, Sample
 from ..errors import UserError
-from ..files import check_format, fingerprint, hash_file
+from ..files import check_format, fingerprint, hash_file, write_jsonl
 from ..resuming import read_lines, work_off
 from ..train.ranks import Ranks
 from .judges import Rewards
@@ -29,8 +29,11 @@ def score_into_file(
 
     def stored() -> dict[str, Score]:
         rows = list(read_lines(path))
-        check_format(path, max((row["format"] for row in rows), default=_FORMAT), _FORMAT)
-        return {row["scored"]: row for row in rows if reuse and "scored" in row}
+        check_format(path, max((row.get("format", _FORMAT) for row in rows), default=_FORMAT), _FORMAT)
+        if rows and not reuse:  # or a run that is stopped would leave old scores among the new
+            rows = [funcy.omit(row, ["scored"]) for row in rows]
+            write_jsonl(path, rows)
+        return {row["scored"]: row for row in rows if "scored" in row}
 
     def score(places: list[int]) -> list[Score]:
         scored, error = _score_up_to_a_fault([samples[i] for i in places], folder, rewards)
