@@ -53,12 +53,10 @@ def checksum(path: Path, workers: int | None = None, visit: Callable[[int, int],
             visit(start, min(start + _BLOCK, size))
         return running.digest()
 
-    starts, pool = range(0, size, _BLOCK), ThreadPoolExecutor(workers or os.cpu_count())
-    try:
+    starts = range(0, size, _BLOCK)
+    with ThreadPoolExecutor(workers or os.cpu_count()) as pool:
         digests = progress_bar(pool.map(digest, starts), f"reading {path.name}", "blocks of 64 MiB", total=len(starts))
         return hashlib.sha256(b"".join(digests)).hexdigest()
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 @dataclass(frozen=True)
@@ -71,10 +69,8 @@ class Split:
 
     @classmethod
     def open(cls, name: str, files: dict[str, Path], n_streams: int, dtype: str, prompt_dtype: str) -> "Split":
-        frames, spans = (
-            map_file(files["data"], dtype).reshape(-1, n_streams),
-            map_file(files["spans"], _SPAN).reshape(-1, 2),
-        )
+        frames = map_file(files["data"], dtype).reshape(-1, n_streams)
+        spans = map_file(files["spans"], _SPAN).reshape(-1, 2)
         return cls(name, map_file(files["index"], INDEX), frames, map_file(files["prompts"], prompt_dtype), spans)
 
     def __len__(self) -> int:

@@ -18,7 +18,7 @@ from ..text.reading import compose_accents, open_text
 from .encoders import in_workers
 from .records import BadRow, Document, Encoded, Record, Sampled
 
-_TASK_SIZE = 1 << 17  # in characters, or work that takes about as long
+_PARTS_IN_A_TASK = 128
 _SEVERAL_ROWS = (
     "{n} conversations became several rows each, so that every turn follows the ids that it would at inference: the "
     "chat template rewrites earlier turns (the first: {first})"
@@ -48,7 +48,7 @@ class TextRows:
     def encode(
         self, records: Iterable[Record], split: str, draft: Path, cache: Path
     ) -> Iterator[list[Encoded] | BadRow]:
-        tasks = _tasks(funcy.mapcat(self._parts, records))
+        tasks = funcy.chunks(_PARTS_IN_A_TASK, funcy.mapcat(self._parts, records))
         return funcy.cat(in_workers(partial(funcy.lmap, self._encode_part), tasks, self.n_workers))
 
     def _parts(self, record: Record) -> Iterator[_Part]:
@@ -137,19 +137,6 @@ class TextRows:
         prompt_ids = prompt.tolist() or self.layout.prompt_ids(text, meta)
         row = self.layout.stored_row(prompt_ids, ids[:start], ids[start:], side.is_cut)
         return Encoded(row.frames, meta, row.prompt, row.spans)
-
-
-def _tasks(parts: Iterable[_Part]) -> Iterator[list[_Part]]:
-    task, size = [], 0
-    for part in parts:
-        side = part.record.sides[0]
-        task.append(part)
-        size += 500 + (len(str(side.text)) if isinstance(side, Document) else 500)
-        if size >= _TASK_SIZE:
-            yield task
-            task, size = [], 0
-    if task:
-        yield task
 
 
 def measure_text_file(path: Path, encoding: str | None) -> int:

@@ -9,8 +9,7 @@ from typing import NamedTuple
 import funcy
 
 from ..errors import UserError
-from .template import OPTIONS, THOUGHT, TRAIN, ChatTemplate, Turn, mark
-from .template import Conversation as Conversation
+from .template import OPTIONS, THOUGHT, TRAIN, ChatTemplate, Conversation, Turn, mark
 from .tokenizer import Tokenizer
 
 THOUGHT_START, THOUGHT_END = "<think>", "</think>"
@@ -224,8 +223,6 @@ def omissions_of(template: ChatTemplate, turns: Conversation) -> Omissions:
 
 def _shape(turn: Turn) -> Hashable:
     has_text = (bool(turn["content"].strip()), THOUGHT_END in turn["content"])
-    if len(turn) == 2:
-        return turn["role"], has_text
     options = {name: value if isinstance(value, bool | int) else ... for name, value in turn.get(OPTIONS, {}).items()}
     return turn["role"], has_text, tuple(turn), len(turn.get("tool_calls", ())), tuple(options.items())
 

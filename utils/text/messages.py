@@ -43,8 +43,6 @@ def with_options(turns: Conversation, options: Fields) -> Conversation:
 
 def take_options(fields: Fields) -> Fields:
     """What a row gives its chat template besides the turns."""
-    if fields.keys().isdisjoint((OPTIONS, "tools", "functions")):
-        return {}
     options = dict(_structure(fields.pop(OPTIONS, None), dict, OPTIONS))
     tools = [_structure(tool, dict, "tools") for tool in _structure(fields.pop("tools", None), list, "tools")]
     functions = _structure(fields.pop("functions", None), list, "functions")

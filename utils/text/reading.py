@@ -66,8 +66,6 @@ def text_of(value: Any, name: str, limit: int | None = MAX_TEXT) -> str:
         raise UserError(f"'{name}' must be text, not {value!r:.40}. Write it in quotes.")
     if limit and len(value) > limit:
         raise UserError(f"'{name}' has {len(value):,} characters, and the limit is {limit:,}. Shorten it.")
-    if value.isascii():
-        return value
     if _SURROGATE.search(value):
         raise UserError(f"'{name}' holds half of a \\u surrogate pair, or a byte that isn't UTF-8. Remove it.")
     return compose_accents(value)

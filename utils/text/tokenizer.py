@@ -7,6 +7,7 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
+import funcy
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
@@ -205,9 +206,7 @@ class Tokenizer:
 def fit_tokenizer(kind: str, texts: Iterable[str], bpe_vocab_size: int) -> Tokenizer:
     """Make a `bytes`, `char` or `bpe` tokenizer. None has a BOS, and no text can spell its end token."""
     if kind == "char":
-        alphabet: set[str] = set()
-        for text in texts:
-            alphabet.update(text)
+        alphabet = set(funcy.cat(texts))
         return char_tokenizer(sorted(alphabet) or [" "])
     backend = tokenizers.Tokenizer(models.BPE(_numbered(_byte_symbols()), []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
