@@ -244,11 +244,11 @@ def _prepare(
                 f"The codes of {prepared.path} are tied to its tokens, so they can't take another tokenizer. Prepare "
                 "the recordings themselves with that one."
             )
-        maker = PreparedRows(layout.tokenizer, report)
+        maker = PreparedRows(layout, report)
     elif isinstance(side, Clip):
         layout.refuse(config)
         maker = AudioRows(layout, config.call(Cutter), encoders)
-    lines = write_data_folder(target, survey, maker, layout.processor, layout.stored_streams, report)
+    lines = write_data_folder(target, survey, maker, report)
     if encoders.n_reused:
         lines.append(f"went on from an earlier run, which had encoded {encoders.n_reused:,} rows")
     print(f"wrote {target.path}", *lines, sep="\n  ")

@@ -148,7 +148,7 @@ def open_data(path: Path, shard_fingerprint: str) -> Data:
 
 @contextmanager
 def new_data_folder(target: Target, manifest: dict[str, Any]) -> Iterator[Path]:
-    """Yield a draft folder to fill. Its files then replace those of the data there, and no others.
+    """Yield a draft folder to fill, inside the target. Its files then replace those of the data there, and no others.
 
     The caller may add to `manifest` until the block ends.
     """

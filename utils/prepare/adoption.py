@@ -57,9 +57,8 @@ def nanogpt_tokenizer(folder: Path) -> Tokenizer | None:
 
 
 def adopt_nanogpt(folder: Path, target: Target, tokenizer: Tokenizer, workers: int) -> list[str]:
-    manifest = _manifest("corpus", Streams(text_codebook_size=tokenizer.size)) | {
-        "datasets": {folder.resolve().name: "default"}
-    }
+    manifest = _manifest("corpus", Streams(text_codebook_size=tokenizer.size))
+    manifest["datasets"][folder.resolve().name] = "default"
     with new_data_folder(target, manifest) as draft:
         tokenizer.save(draft)
         for split in SUFFIXES:
@@ -76,7 +75,7 @@ def adopt_nanogpt(folder: Path, target: Target, tokenizer: Tokenizer, workers: i
 
             index = np.zeros(min(1, len(ids)), INDEX)
             index["length"] = len(ids)
-            _pass_over_shard(draft, target.path, split, manifest, path, check, workers)
+            _pass_over_shard(draft, split, manifest, path, check, workers)
             _write_index(draft, split, manifest, index, np.zeros(len(index), np.int64))
             (draft / file_names(split)["prompts"]).touch()
     return [f"{split}: {n} row" for split, n in manifest["rows"].items()]
@@ -99,11 +98,10 @@ def adopt_fixed_width(
         "sources": {},  # the user's files that the index was made from
     }
     lines, sizes = [], (streams.semantic_codebook_size, streams.coarse_codebook_size)
-    out_dir = target.path
     with new_data_folder(target, manifest) as draft:
         Processor(None if tokenizer_file else processor.tokenizer, processor.codec).save(draft)
         if tokenizer_file:
-            manifest["tokenizer"] = _reference(tokenizer_file, out_dir)
+            manifest["tokenizer"] = _reference(tokenizer_file, draft)
             manifest["fixed_width"]["tokenizer_filename"] = tokenizer_file.name
         for split in SUFFIXES:
             data, metas, info = (
@@ -119,14 +117,14 @@ def adopt_fixed_width(
                 manifest["fixed_width"]["t_data_memmap"] = rows.shape[1]
             index["start"] = np.arange(len(index)) * rows.shape[1]
             measure = funcy.partial(_measure_rows, rows, index["length"], streams, layout.filler_id, data)
-            _pass_over_shard(draft, out_dir, split, manifest, data, measure, workers)
+            _pass_over_shard(draft, split, manifest, data, measure, workers)
             if (is_past := loss_starts > index["length"]).any():
                 row = is_past.argmax()
                 raise UserError(f"{metas}, row {row}: {layout.loss_start_field} is past the row's end. Correct it.")
             index["dataset"] = _number_datasets(info, names, layout.pairs, folder.resolve().name, manifest["datasets"])
             _write_index(draft, split, manifest, index, loss_starts)
             for source in (path for path in (metas, info, tokenizer_file) if path and path.exists()):
-                manifest["sources"][_reference(source, out_dir)] = {
+                manifest["sources"][_reference(source, draft)] = {
                     "size": source.stat().st_size,
                     "checksum": checksum(source),
                 }
@@ -142,23 +140,17 @@ def _manifest(kind: str, streams: Streams) -> dict[str, Any]:
     return {"kind": kind, "rows": {}, "datasets": {}, "streams": asdict(streams), **dtypes, "adopted": {}}
 
 
-def _reference(path: Path, out_dir: Path) -> str:
+def _reference(path: Path, draft: Path) -> str:
     """A bare name if adopted in place, so that the folder can move."""
-    return path.name if path.parent.resolve() == out_dir.resolve() else os.path.abspath(path)
+    return path.name if path.parent.resolve() == draft.parent.resolve() else os.path.abspath(path)
 
 
 def _pass_over_shard(
-    draft: Path,
-    out_dir: Path,
-    split: str,
-    manifest: dict[str, Any],
-    data: Path,
-    visit: Callable[[int, int], None],
-    workers: int,
+    draft: Path, split: str, manifest: dict[str, Any], data: Path, visit: Callable[[int, int], None], workers: int
 ) -> None:
     if data.exists():
         record = {"size": data.stat().st_size, "checksum": checksum(data, workers, visit)}
-        manifest["adopted"][split] = {"path": _reference(data, out_dir), **record}
+        manifest["adopted"][split] = {"path": _reference(data, draft), **record}
     else:
         (draft / file_names(split)["data"]).touch()
 
@@ -206,16 +198,14 @@ def _read_metas(
 ) -> tuple[np.ndarray, np.ndarray, list[str | None]]:
     """Write the prompts' ids, and return an index with their places, the loss starts, and the rows' data sets."""
     lengths, loss_starts, names = [], [], []
-    shared_names: dict[str | None, str | None] = {}
     with (draft / file_names(split)["prompts"]).open("wb") as file:
         for chunk in funcy.chunks(1024, _metas(path, layout)):
-            for ids, (_, loss_start, name) in zip(
-                tokenizer.encode_starts([row[0] for row in chunk]), chunk, strict=True
-            ):
+            prompts = tokenizer.encode_starts([prompt for prompt, _, _ in chunk])
+            for ids, (_, loss_start, name) in zip(prompts, chunk, strict=True):
                 file.write(np.array(ids, id_dtype(tokenizer.size)).tobytes())
                 lengths.append(len(ids))
                 loss_starts.append(loss_start)
-                names.append(shared_names.setdefault(name, name and str(name)))
+                names.append(name and sys.intern(str(name)))
     if layout.pairs and len(lengths) % 2:
         raise UserError(f"{path} has {len(lengths)} rows, and pairs need an even number. Check pairs=True.")
     index = np.zeros(len(lengths), INDEX)

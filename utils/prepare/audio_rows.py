@@ -11,6 +11,7 @@ import numpy as np
 from ..audio.clips import own_codes
 from ..audio.codec import checked_codes
 from ..audio.recordings import Clip
+from ..data.folder import RESUMABLE
 from ..errors import UserError
 from ..layouts.layout import Layout
 from .encoders import Codes, Encoders
@@ -59,12 +60,10 @@ class AudioRows:
     cutter: Cutter
     encoders: Encoders
 
-    def encode(
-        self, records: Iterable[Record], split: str, draft: Path, cache: Path
-    ) -> Iterator[list[Encoded] | BadRow]:
-        """In order. `draft` holds the codec."""
+    def encode(self, records: Iterable[Record], split: str, draft: Path) -> Iterator[list[Encoded] | BadRow]:
+        """In order. `draft` holds the codec. The journal lies beside it, and stays until the folder is whole."""
         parts, ahead = itertools.tee(self._parts(records, split))
-        codes = self.encoders.encode(_batches(ahead), draft, cache / f"{split}.jsonl", self._sizes)
+        codes = self.encoders.encode(_batches(ahead), draft, draft.parent / RESUMABLE / f"{split}.jsonl", self._sizes)
         for record, takes in parts:
             sides = list(itertools.islice(codes, len(takes)))
             try:

@@ -13,7 +13,7 @@ from ..data.conditioning import NONE, read_originals
 from ..data.folder import TEST_FOLDER, Data, hash_shards, holds_test_rows, open_data
 from ..errors import UserError
 from ..layouts import layout_of_data
-from ..text.tokenizer import Tokenizer
+from ..layouts.layout import Layout
 from .records import BadRow, Encoded, Record, Stored
 from .report import Report
 
@@ -65,13 +65,11 @@ def _records(folder: Path, keeps_split: bool) -> Iterator[Record]:
 
 @dataclass(frozen=True)
 class PreparedRows:
-    tokenizer: Tokenizer
+    layout: Layout
     report: Report
     _open: Any = field(default_factory=lambda: cache(open_data))
 
-    def encode(
-        self, records: Iterable[Record], split: str, draft: Path, cache: Path
-    ) -> Iterator[list[Encoded] | BadRow]:
+    def encode(self, records: Iterable[Record], split: str, draft: Path) -> Iterator[list[Encoded] | BadRow]:
         for record in records:
             try:
                 yield funcy.lcat(self._side(record, side, split) for side in record.sides)
@@ -84,7 +82,7 @@ class PreparedRows:
                 self.report.drop("a copy of a recording that is now held out", record.origin)
                 continue
             row = self._open(side.folder, "").splits[side.split][number]
-            prompt = self.tokenizer.encode_start(meta["text"])
+            prompt = self.layout.tokenizer.encode_start(meta["text"])
             yield Encoded(
                 row.frames, meta | {"dataset": record.meta["dataset"]}, prompt, row.spans, side.path, record.cover_of
             )

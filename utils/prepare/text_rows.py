@@ -45,9 +45,7 @@ class TextRows:
     chat: bool | None
     last_turn_only: bool
 
-    def encode(
-        self, records: Iterable[Record], split: str, draft: Path, cache: Path
-    ) -> Iterator[list[Encoded] | BadRow]:
+    def encode(self, records: Iterable[Record], split: str, draft: Path) -> Iterator[list[Encoded] | BadRow]:
         tasks = funcy.chunks(_PARTS_IN_A_TASK, funcy.mapcat(self._parts, records))
         return funcy.cat(in_workers(partial(funcy.lmap, self._encode_part), tasks, self.n_workers))
 

@@ -6,47 +6,38 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from ..audio.codec import Codec
 from ..audio.recordings import Clip, read_recording, write_wav
-from ..data.batch import Streams
-from ..data.folder import RESUMABLE, Target, new_data_folder, remove_test_rows, test_target
-from ..data.processor import Processor
+from ..data.folder import Target, new_data_folder, remove_test_rows, test_target
 from ..data.shards import INDEX, SUFFIXES, SplitWriter, file_names, id_dtype
 from ..errors import UserError
 from ..resuming import progress_bar
+from .audio_rows import AudioRows
 from .fitting import SAMPLE_SECONDS
-from .records import BadRow, Encoded, Record
+from .prepared_input import PreparedRows
+from .records import BadRow, Encoded
 from .report import Report, length_bias
 from .survey import Survey
+from .text_rows import TextRows
 
 _KINDS = {"documents": "corpus", "replies": "rows", "recordings": "rows"}
 _N_ROUND_TRIPS = 3
+RowMaker = TextRows | AudioRows | PreparedRows  # each encodes records in order, and gives a pair's rows together
 
 
-class RowMaker(Protocol):
-    def encode(
-        self, records: Iterable[Record], split: str, draft: Path, cache: Path
-    ) -> Iterator[list[Encoded] | BadRow]:
-        """In order, and a pair's rows together. What it puts into `cache` stays until the folder is whole."""
-
-
-def write_data_folder(
-    target: Target, survey: Survey, maker: RowMaker, processor: Processor, streams: Streams, report: Report
-) -> list[str]:
+def write_data_folder(target: Target, survey: Survey, maker: RowMaker, report: Report) -> list[str]:
     """Return the lines of a report. Test rows get a folder of their own, which no trainer takes."""
-    write = partial(_write_folder, survey=survey, maker=maker, processor=processor, streams=streams, report=report)
     test = test_target(target)
     if survey.count("test"):
         test.check()
-    lines, lengths = write(target, {"train": "train", "val": "val"})
+    lines, lengths = _write_folder(target, {"train": "train", "val": "val"}, survey, maker, report)
     if survey.count("test"):
-        lines += write(test, {"val": "test"})[0]
+        lines += _write_folder(test, {"val": "test"}, survey, maker, report)[0]
         report.notes.append(f"the test rows are kept apart; to measure on them: evaluate.py --data_dir={test.path}")
     else:
         remove_test_rows(test.path)
@@ -56,19 +47,13 @@ def write_data_folder(
 
 
 def _write_folder(
-    target: Target,
-    sources: dict[str, str],
-    survey: Survey,
-    maker: RowMaker,
-    processor: Processor,
-    streams: Streams,
-    report: Report,
+    target: Target, sources: dict[str, str], survey: Survey, maker: RowMaker, report: Report
 ) -> tuple[list[str], np.ndarray]:
     """`sources` has the survey's split for each of the folder's. Return a line on each, and the rows' lengths."""
-    assert processor.tokenizer
+    processor, streams = maker.layout.processor, maker.layout.stored_streams
     kind = _kind_of(survey)
     is_audio = bool(streams.audio_streams)
-    first_scored = 0 if is_audio or processor.tokenizer.bos_id is None else 1
+    first_scored = 0 if is_audio or maker.layout.tokenizer.bos_id is None else 1
     prompt_dtype = id_dtype(streams.text_codebook_size)
     manifest: dict[str, Any] = {
         "kind": kind,
@@ -84,7 +69,7 @@ def _write_folder(
         processor.save(draft)
         for split, suffix in SUFFIXES.items():
             records = survey.records(sources[split]) if split in sources else ()
-            made = maker.encode(records, split, draft, target.path / RESUMABLE)
+            made = maker.encode(records, split, draft)
             with SplitWriter(draft, split, manifest["dtype"], prompt_dtype) as writer:
                 rows = _sound_rows(made, f"encoding {split}", unit, report)
                 covers = _write_split(writer, rows, survey, report, is_audio, first_scored)
