@@ -24,16 +24,15 @@ from ..files import (
 from ..resuming import read_lines
 from ..text.tokenizer_files import load_tokenizer
 from .processor import Processor
-from .shards import SUFFIXES, Split, checksum, file_names
+from .shards import SUFFIXES, Split, checksum, file_names, id_dtype
 
 _FORMAT = 1
 _MANIFEST = "manifest.json"
 TEST_FOLDER = "test"  # a data folder of its own, whose rows are all held out
 RESUMABLE = ".encoded"  # work in hand, which a failed or killed preparation leaves for the next
 _TEST_SOURCE = "test rows"
-_STAMPS = (
-    ".stamps.json"  # the input, and each shard's size, time and hash; apart, so that equal data has an equal manifest
-)
+# The input, and each shard's size, time and hash; apart, so that equal data has an equal manifest.
+_STAMPS = ".stamps.json"
 
 
 @dataclass(frozen=True)
@@ -144,6 +143,12 @@ def open_data(path: Path, shard_fingerprint: str) -> Data:
     frame_rate = processor.codec.frame_rate if processor.codec else manifest.get("frame_rate")
     details = (manifest["datasets"], frame_rate, manifest.get("fixed_width", {}), _notes(path, manifest))
     return Data(path, manifest["kind"], streams, processor, splits, shard_fingerprint, *details)
+
+
+def new_manifest(kind: str, datasets: dict[str, str], streams: dict[str, int], dtype: str) -> dict[str, Any]:
+    """Its `rows` gets each split's count, once that is written."""
+    dtypes = {"dtype": dtype, "prompt_dtype": id_dtype(streams["text_codebook_size"])}
+    return {"kind": kind, "rows": {}, "datasets": datasets, "streams": streams, **dtypes}
 
 
 @contextmanager

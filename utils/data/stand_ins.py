@@ -10,7 +10,7 @@ from filelock import FileLock
 from ..files import fingerprint, require_space
 from .batch import RowShape, StoredRow, Streams
 from .conditioning import NONE, families, read_originals
-from .folder import Data, Target, hash_shards, is_data_folder, new_data_folder
+from .folder import Data, Target, hash_shards, is_data_folder, new_data_folder, new_manifest
 from .processor import Processor
 from .shards import INDEX, SUFFIXES, Split, SplitWriter
 
@@ -34,26 +34,18 @@ def stage_share(data: Data, local_dir: Path, node: int, n_nodes: int, reuse: boo
             for row, _ in _share(data, split, node, n_nodes, family)
         )
         require_space(local_dir, n_bytes, "local_data_shard_dir")
-        dtype, prompt_dtype = data.splits["train"].frames.dtype.str, data.splits["train"].prompts.dtype.str
-        rows: dict[str, int] = {}
-        manifest = {
-            "kind": data.kind,
-            "rows": rows,
-            "datasets": data.datasets,
-            "streams": data.streams,
-            "dtype": dtype,
-            "prompt_dtype": prompt_dtype,
-        }
+        manifest = new_manifest(data.kind, data.datasets, data.streams, data.splits["train"].frames.dtype.str)
         with new_data_folder(Target(path), manifest) as draft:
             data.processor.save(draft)
             for split in SUFFIXES:
-                with SplitWriter(draft, split, dtype, prompt_dtype) as writer:
+                with SplitWriter(draft, split, manifest["dtype"], manifest["prompt_dtype"]) as writer:
                     for row, dataset in _share(data, split, node, n_nodes, family):
                         for start in range(0, len(row.frames), _PIECE):
                             writer.extend(row.frames[start : start + _PIECE])
                         writer.end_row({}, row.prompt, row.spans, dataset, row.number)
-                rows[split] = writer.n_rows
-        print(f"node {node}: copied {rows['train']:,} training rows, {n_bytes / 1e6:,.1f} MB, to {path}", flush=True)
+                manifest["rows"][split] = writer.n_rows
+        n_rows = manifest["rows"]["train"]
+        print(f"node {node}: copied {n_rows:,} training rows, {n_bytes / 1e6:,.1f} MB, to {path}", flush=True)
         return path, hash_shards(path)
 
 

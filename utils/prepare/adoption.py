@@ -13,7 +13,7 @@ import funcy
 import numpy as np
 
 from ..data.batch import Streams
-from ..data.folder import Target, new_data_folder
+from ..data.folder import Target, new_data_folder, new_manifest
 from ..data.processor import Processor
 from ..data.shards import INDEX, SUFFIXES, checksum, file_names, id_dtype, map_file
 from ..errors import UserError
@@ -57,8 +57,8 @@ def nanogpt_tokenizer(folder: Path) -> Tokenizer | None:
 
 
 def adopt_nanogpt(folder: Path, target: Target, tokenizer: Tokenizer, workers: int) -> list[str]:
-    manifest = _manifest("corpus", Streams(text_codebook_size=tokenizer.size))
-    manifest["datasets"][folder.resolve().name] = "default"
+    streams = Streams(text_codebook_size=tokenizer.size)
+    manifest = new_manifest("corpus", {folder.resolve().name: "default"}, asdict(streams), "<u2") | {"adopted": {}}
     with new_data_folder(target, manifest) as draft:
         tokenizer.save(draft)
         for split in SUFFIXES:
@@ -92,7 +92,8 @@ def adopt_fixed_width(
     workers: int,
 ) -> list[str]:
     """`tokenizer_file` is used where it lies; without one, the tokenizer of `processor` is stored."""
-    manifest: dict[str, Any] = _manifest("pairs" if layout.pairs else "rows", streams) | {
+    manifest: dict[str, Any] = new_manifest("pairs" if layout.pairs else "rows", {}, asdict(streams), "<u2") | {
+        "adopted": {},
         "frame_rate": frame_rate,
         "fixed_width": asdict(layout),
         "sources": {},  # the user's files that the index was made from
@@ -133,11 +134,6 @@ def adopt_fixed_width(
             n_full = (index["length"] == rows.shape[1]).sum()
             lines.append(f"  read as {rows.shape}, with codebooks of {sizes}; {n_full:,} rows have no filler")
     return [*lines, f"data sets: {', '.join(manifest['datasets'])}"]
-
-
-def _manifest(kind: str, streams: Streams) -> dict[str, Any]:
-    dtypes = {"dtype": "<u2", "prompt_dtype": id_dtype(streams.text_codebook_size)}
-    return {"kind": kind, "rows": {}, "datasets": {}, "streams": asdict(streams), **dtypes, "adopted": {}}
 
 
 def _reference(path: Path, draft: Path) -> str:

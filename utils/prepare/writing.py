@@ -13,7 +13,7 @@ import numpy as np
 
 from ..audio.codec import Codec
 from ..audio.recordings import Clip, read_recording, write_wav
-from ..data.folder import Target, new_data_folder, remove_test_rows, test_target
+from ..data.folder import Target, new_data_folder, new_manifest, remove_test_rows, test_target
 from ..data.shards import INDEX, SUFFIXES, SplitWriter, file_names, id_dtype
 from ..errors import UserError
 from ..resuming import progress_bar
@@ -54,15 +54,8 @@ def _write_folder(
     kind = _kind_of(survey)
     is_audio = bool(streams.audio_streams)
     first_scored = 0 if is_audio or maker.layout.tokenizer.bos_id is None else 1
-    prompt_dtype = id_dtype(streams.text_codebook_size)
-    manifest: dict[str, Any] = {
-        "kind": kind,
-        "rows": {},
-        "datasets": dict.fromkeys(survey.datasets, "default"),
-        "streams": asdict(streams),
-        "dtype": id_dtype(max(streams.audio_streams.values())) if is_audio else prompt_dtype,
-        "prompt_dtype": prompt_dtype,
-    }
+    dtype = id_dtype(max(streams.audio_streams.values(), default=streams.text_codebook_size))
+    manifest = new_manifest(kind, dict.fromkeys(survey.datasets, "default"), asdict(streams), dtype)
     unit = "frames" if is_audio else "tokens"
     lines, lengths = [], []
     with new_data_folder(target, manifest) as draft:
@@ -70,7 +63,7 @@ def _write_folder(
         for split, suffix in SUFFIXES.items():
             records = survey.records(sources[split]) if split in sources else ()
             made = maker.encode(records, split, draft)
-            with SplitWriter(draft, split, manifest["dtype"], prompt_dtype) as writer:
+            with SplitWriter(draft, split, dtype, manifest["prompt_dtype"]) as writer:
                 rows = _sound_rows(made, f"encoding {split}", unit, report)
                 covers = _write_split(writer, rows, survey, report, is_audio, first_scored)
             index = np.fromfile(draft / file_names(split)["index"], INDEX)
