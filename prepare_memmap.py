@@ -400,11 +400,9 @@ def _tokenizer(name: str, texts: Iterable[str]) -> Tokenizer:
         return fit_tokenizer(name, texts, bpe_vocab_size)
     if name == "phonemes":
         return PhonemeTokenizer.fit(texts, language)
-    return (
-        load_tokenizer(Path(name))
-        if Path(name).is_file()
-        else cast(Tokenizer, processor_like(name, "tokenizer").tokenizer)
-    )
+    if Path(name).is_file():
+        return load_tokenizer(Path(name))
+    return cast(Tokenizer, processor_like(name, "tokenizer").tokenizer)
 
 
 def _stated_tokenizer() -> Tokenizer | None:
@@ -423,14 +421,10 @@ def _sizes_of_codes(n_streams: int) -> dict[str, int]:
 
 
 def _tokenizer_settings() -> list[str]:
-    return (
-        []
-        if like
-        else [
-            "tokenizer",
-            *{"bpe": ["bpe_vocab_size"], "phonemes": ["language"], "auto": ["language"]}.get(tokenizer, []),
-        ]
-    )
+    if like:
+        return []
+    own = {"bpe": ["bpe_vocab_size"], "phonemes": ["language"], "auto": ["language"]}
+    return ["tokenizer", *own.get(tokenizer, [])]
 
 
 def _codec_settings() -> list[str]:

@@ -103,7 +103,8 @@ class Conditioning:
         kind = np.select(list(np.array(is_drawn) & is_possible & is_plain), [COVER, ARTIST, INFILL], 0)
         source = np.select([kind == COVER, kind == ARTIST], [original, colleague], places)
         available = self.split.index["length"][source]
-        n_context = np.minimum(available, np.select([kind == k for k in (COVER, ARTIST)], self._rooms, 0))
+        most = np.select([kind == COVER, kind == ARTIST], [room_for(COVER, room), room_for(ARTIST, room)], 0)
+        n_context = np.minimum(available, most)
 
         is_free = (
             holds_for_any_window(index["prompt_length"], length, self.layout, self.frame_rate) | self.takes_any_window
@@ -125,10 +126,6 @@ class Conditioning:
         n_positions = np.minimum(n_prompt, self.layout.shape.t_text) + n_audio
         hides_semantic = next(dice) < chances.no_semantic
         return _Draws(kind, source, start, stop, first, first + n_own, n_prompt, hides_semantic, n_positions)
-
-    @cached_property
-    def _rooms(self) -> list[int]:
-        return [room_for(kind, self.layout.shape.max_frames) for kind in (COVER, ARTIST)]
 
     def _original_of(self, numbers: np.ndarray) -> np.ndarray:
         if self.originals is None:

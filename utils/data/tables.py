@@ -63,9 +63,9 @@ def _text_rows(path: Path, encoding: str | None, known: Collection[str]) -> _Row
 
 
 def _json_pairs(row: Any) -> Any:
-    return (
-        list(row.items()) if isinstance(row, dict) else UserError("a row must be a JSON object. Correct or remove it.")
-    )
+    if not isinstance(row, dict):
+        return UserError("a row must be a JSON object. Correct or remove it.")
+    return list(row.items())
 
 
 def _array_rows(file: IO[str], path: Path) -> _Rows:
@@ -165,21 +165,17 @@ def _csv_rows(file: IO[str], path: Path, known: Collection[str]) -> _Rows:
     reader = csv.reader(
         itertools.chain(top[n_above:], rest), delimiter=delimiter, skipinitialspace=is_spaced, strict=True
     )
-    header: list[str] = []
-    while True:
-        place = f"line {n_above + reader.line_num + 1}"
-        try:
-            cells = next(reader, None)
-        except csv.Error as error:
-            raise UserError(
-                f"{path}, {place}: {error}. Put that cell in double quotes, and double those in it."
-            ) from None
-        if cells is None:
-            return
-        if not header:
-            header = cells
-        elif cells != header and "".join(cells).strip():  # joined files repeat their header
-            yield place, _name_cells(header, cells, delimiter)
+    n_read = 0  # lines before the row in hand
+    try:
+        header = next(reader)
+        n_read = reader.line_num
+        for cells in reader:
+            if cells != header and "".join(cells).strip():  # joined files repeat their header
+                yield f"line {n_above + n_read + 1}", _name_cells(header, cells, delimiter)
+            n_read = reader.line_num
+    except csv.Error as error:
+        place = f"{path}, line {n_above + n_read + 1}"
+        raise UserError(f"{place}: {error}. Put that cell in double quotes, and double those in it.") from None
 
 
 def _find_header(lines: list[str], known: Collection[str], path: Path) -> tuple[int, str]:
