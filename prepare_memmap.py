@@ -33,7 +33,7 @@ from utils.layouts.flattened import as_flattened
 from utils.layouts.layout import Layout
 from utils.model_files import find_model
 from utils.prepare.adoption import FixedWidth, adopt_fixed_width, adopt_nanogpt, nanogpt_tokenizer
-from utils.prepare.audio_rows import AudioRows, Cutter
+from utils.prepare.audio_rows import AudioRows, Cutter, PreparedRows
 from utils.prepare.encoders import Encoders, cores_of_a_rank, one_thread
 from utils.prepare.fitting import (
     clips_to_fit,
@@ -44,8 +44,7 @@ from utils.prepare.fitting import (
     tokenizer_for_speech,
 )
 from utils.prepare.inputs import Input, find_inputs, with_splits_by_name
-from utils.prepare.prepared_input import PreparedRows, open_prepared, read_prepared
-from utils.prepare.reading import InputReader
+from utils.prepare.reading import InputReader, open_prepared, read_prepared
 from utils.prepare.records import Sampled, Stored, as_replies, renames_of
 from utils.prepare.report import Report, inspect_folder
 from utils.prepare.survey import Survey

@@ -2,20 +2,23 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+import funcy
 import numpy as np
 
 from ..audio.clips import own_codes
 from ..audio.codec import checked_codes
 from ..audio.recordings import Clip
-from ..data.folder import RESUMABLE
+from ..data.folder import RESUMABLE, open_data
 from ..errors import UserError
 from ..layouts.layout import Layout
 from .encoders import Codes, Encoders
 from .records import BadRow, Change, Encoded, Record, Take
+from .report import Report
 
 _MAX_DELAY = 0.04  # seconds: a copy also falls elsewhere between the codec's frames
 _BATCH_TAKES = 64
@@ -101,6 +104,33 @@ class AudioRows:
             frames = codec.align(frames, prompt)
         row = self.layout.stored_row(prompt, context, frames, is_cut=bool(own and own.is_cut))
         return Encoded(row.frames, meta, row.prompt, row.spans, clip.path, record.cover_of)
+
+
+@dataclass(frozen=True)
+class PreparedRows:
+    """Of recordings in a data folder: their codes are copied, and their prompts are tokenized anew."""
+
+    layout: Layout
+    report: Report
+    _open: Any = field(default_factory=lambda: cache(open_data))
+
+    def encode(self, records: Iterable[Record], split: str, draft: Path) -> Iterator[list[Encoded] | BadRow]:
+        for record in records:
+            try:
+                yield funcy.lcat(self._side(record, side, split) for side in record.sides)
+            except UserError as error:
+                yield BadRow(record.origin, str(error))
+
+    def _side(self, record: Record, side: Any, split: str) -> Iterator[Encoded]:
+        for number, meta in side.rows:
+            if meta.get("augmented_copy") and split != "train":
+                self.report.drop("a copy of a recording that is now held out", record.origin)
+                continue
+            row = self._open(side.folder, "").splits[side.split][number]
+            prompt = self.layout.tokenizer.encode_start(meta["text"])
+            yield Encoded(
+                row.frames, meta | {"dataset": record.meta["dataset"]}, prompt, row.spans, side.path, record.cover_of
+            )
 
 
 def _batches(parts: Iterable[_Part]) -> Iterator[list[Take]]:

@@ -1,21 +1,26 @@
-"""Read the records of an input's files."""
+"""Read the records of an input: its files, or a data folder of recordings."""
 
+import json
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import funcy
 
 from ..audio.recordings import AUDIO_SUFFIXES, Clip
+from ..data.conditioning import NONE, read_originals
+from ..data.folder import TEST_FOLDER, Data, hash_shards, holds_test_rows, open_data
 from ..data.tables import COLUMNAR_SUFFIXES, TABLE_SUFFIXES, TAR_SUFFIXES, read_table, suffix_of
 from ..errors import UserError
+from ..layouts import layout_of_data
 from ..text.reading import Fields, text_of
 from .archives import read_tar, with_clips
 from .inputs import Input, Transcripts
 from .recording_lists import form_of_list, read_list
-from .records import KNOWN_FIELDS, RECORDING_FIELDS, SYNONYMS, BadRow, Document, Record
+from .records import KNOWN_FIELDS, RECORDING_FIELDS, SYNONYMS, BadRow, Document, Record, Stored
 from .report import Report
 from .row_forms import lacks_a_prompt, records_of
 from .splits import split_mentioned
@@ -27,6 +32,7 @@ _UNUSED_TEXTS = "passed over {n} text files that belong to no recording (the fir
 _UNUSED_LINES = "passed over {n} lines of transcripts that have no recording (the first: {first})"
 _HELD_OUT = "held out {n} rows by the name of their file or folder (the first: {first}); split_by_name=False pools them"
 _TITLED = "training on {n} rows whose file's name mentions a split (the first: {first}): see docs/data.md"
+_Row = tuple[int, dict[str, Any]]  # of a data folder: its number and its meta
 
 
 class InputReader:
@@ -136,3 +142,78 @@ class InputReader:
 @lru_cache(1)
 def _mentions_holding_out(*names: str) -> bool:
     return any(split_mentioned(name) in ("val", "test") for name in names)
+
+
+def open_prepared(folders: list[Path]) -> Data:
+    """The first, once it is sure that all can go into one."""
+    first, *others = (open_data(folder, hash_shards(folder)) for folder in folders)
+    if not first.streams["semantic_n_codebooks"]:
+        raise UserError(
+            f"{first.path} is prepared data already. Train on it with --data_dir, or see it with --inspect. "
+            "For another tokenizer or split of text, prepare it again from its source."
+        )
+    if published := next(
+        (data for data in (first, *others) if layout_of_data(data.streams, data.processor).wraps_prompt), None
+    ):
+        raise UserError(f"The prompts of {published.path} are laid out for one model. Prepare the recordings again.")
+    for other in others:
+        if _coding(other) != _coding(first):
+            raise UserError(f"{other.path} has another codec than {first.path}. Prepare it with --like={first.path}.")
+    return first
+
+
+def read_prepared(folder: Path, keeps_split: bool) -> Iterator[Record]:
+    """A record for each recording, with all its windows and copies, so that a new split can't part them."""
+    yield from _stored_records(folder, keeps_split)
+    if holds_test_rows(folder / TEST_FOLDER):
+        yield from (replace(record, split="test") for record in _stored_records(folder / TEST_FOLDER, keeps_split))
+
+
+def _stored_records(folder: Path, keeps_split: bool) -> Iterator[Record]:
+    data = open_data(folder, "")
+    for split in data.splits:
+        originals = read_originals(data, split)
+        recordings = _by_recording(_stored_rows(data, split), data.kind)
+        first_rows: dict[int, int] = {}
+        if (originals != NONE).any():
+            recordings = iter(listed := list(recordings))
+            first_rows = {number: rows[0][0] for rows in listed for number, _ in rows}
+        for rows in recordings:
+            first, meta = rows[0]
+            by_side = [rows[:1], rows[1:]] if data.kind == "pairs" else [rows]
+            sides = tuple(Stored(folder, split, side) for side in by_side)
+            original = None if originals[first] == NONE else Stored.place(folder, split, first_rows[originals[first]])
+            stated = split if keeps_split else None
+            yield Record(f"{folder}, {split} row {first}", meta["text"], sides, meta, stated, cover_of=original)
+
+
+def _coding(data: Data) -> Any:
+    codec = data.processor.codec
+    return codec and codec.fingerprint, funcy.omit(data.streams, ["text_codebook_size"])
+
+
+def _stored_rows(data: Data, split: str) -> Iterator[_Row]:
+    path = data.notes[split]["metas"]
+    with path.open("rb") as file:
+        try:
+            for number, line in zip(range(len(data.splits[split])), file, strict=True):
+                if not isinstance((meta := json.loads(line))["text"], str):
+                    raise TypeError
+                yield number, meta
+        except (ValueError, KeyError, TypeError):
+            raise UserError(f"{path} doesn't hold the text of each row. Prepare the recordings again.") from None
+
+
+def _by_recording(rows: Iterator[_Row], kind: str) -> Iterator[list[_Row]]:
+    if kind == "pairs":
+        yield from funcy.partition(2, rows)
+        return
+    recording: list[_Row] = []
+    for number, meta in rows:
+        is_later_part = meta.get("start_seconds") or meta.get("augmented_copy")
+        if recording and not (is_later_part and all(meta[k] == recording[0][1][k] for k in ("file_name", "text"))):
+            yield recording
+            recording = []
+        recording.append((number, meta))
+    if recording:
+        yield recording

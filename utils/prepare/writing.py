@@ -17,9 +17,8 @@ from ..data.folder import Target, new_data_folder, new_manifest, remove_test_row
 from ..data.shards import INDEX, SUFFIXES, SplitWriter, file_names, id_dtype
 from ..errors import UserError
 from ..resuming import progress_bar
-from .audio_rows import AudioRows
+from .audio_rows import AudioRows, PreparedRows
 from .fitting import SAMPLE_SECONDS
-from .prepared_input import PreparedRows
 from .records import BadRow, Encoded
 from .report import Report, length_bias
 from .survey import Survey
