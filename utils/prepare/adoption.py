@@ -92,7 +92,7 @@ def adopt_fixed_width(
     workers: int,
 ) -> list[str]:
     """`tokenizer_file` is used where it lies; without one, the tokenizer of `processor` is stored."""
-    manifest: dict[str, Any] = new_manifest("pairs" if layout.pairs else "rows", {}, asdict(streams), "<u2") | {
+    manifest = new_manifest("pairs" if layout.pairs else "rows", {}, asdict(streams), "<u2") | {
         "adopted": {},
         "frame_rate": frame_rate,
         "fixed_width": asdict(layout),

@@ -20,7 +20,7 @@ from ..hub import is_hub_id
 from ..text.reading import open_text
 from .recording_lists import form_of_list
 from .report import Report
-from .splits import SPLITS, common_folder, names_below, split_mentioned, splits_by_name
+from .splits import SPLITS, names_of, split_mentioned, splits_by_name
 
 _TEXT_SUFFIXES = (".txt", ".text", ".md")
 _ABOUT_THE_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict", "state")
@@ -167,8 +167,7 @@ def _with_suffix(files: list[Path], suffixes: tuple[str, ...]) -> list[Path]:
 
 def _names(files: list[Path]) -> dict[Path, list[str]]:
     """A recording's own name never counts: it may well be of someone who says "test"."""
-    root = common_folder(files)
-    return {file: names_below(root, file)[suffix_of(file) in AUDIO_SUFFIXES :] for file in files}
+    return {file: names[suffix_of(file) in AUDIO_SUFFIXES :] for file, names in names_of(files).items()}
 
 
 def _walk(folder: Path) -> Iterator[Path]:

@@ -34,19 +34,18 @@ def split_mentioned(name: str) -> str | None:
     return _read(name).split
 
 
-def names_below(root: Path, file: Path) -> list[str]:
-    """Of the file, without its ending, and then of each folder up to `root`."""
-    *folders, name = file.absolute().relative_to(root).parts
-    return [Path(name.lower().removesuffix(".gz")).stem, *reversed(folders)]
-
-
-def common_folder(files: Sequence[Path]) -> Path:
-    return Path(os.path.commonpath([file.absolute().parent for file in files]))
+def names_of(files: Sequence[Path]) -> dict[Path, list[str]]:
+    """Of each file, without its ending, and then of each folder up to the one that holds them all."""
+    root = os.path.commonpath([file.absolute().parent for file in files])
+    names = {}
+    for file in files:
+        *folders, name = file.absolute().relative_to(root).parts
+        names[file] = [Path(name.lower().removesuffix(".gz")).stem, *reversed(folders)]
+    return names
 
 
 def splits_of_files(files: Sequence[Path]) -> dict[Path, str]:
-    root = common_folder(files)
-    return splits_by_name({file: names_below(root, file) for file in files})
+    return splits_by_name(names_of(files))
 
 
 def splits_by_name(names: Mapping[Path, Sequence[str]]) -> dict[Path, str]:
