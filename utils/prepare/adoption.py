@@ -58,7 +58,8 @@ def nanogpt_tokenizer(folder: Path) -> Tokenizer | None:
 
 def adopt_nanogpt(folder: Path, target: Target, tokenizer: Tokenizer, workers: int) -> list[str]:
     streams = Streams(text_codebook_size=tokenizer.size)
-    manifest = new_manifest("corpus", {folder.resolve().name: "default"}, asdict(streams), "<u2") | {"adopted": {}}
+    manifest = new_manifest("corpus", {folder.resolve().name: "default"}, asdict(streams), "<u2")
+    manifest["adopted"] = {}
     with new_data_folder(target, manifest) as draft:
         tokenizer.save(draft)
         for split in SUFFIXES:
@@ -92,7 +93,7 @@ def adopt_fixed_width(
     workers: int,
 ) -> list[str]:
     """`tokenizer_file` is used where it lies; without one, the tokenizer of `processor` is stored."""
-    manifest = new_manifest("pairs" if layout.pairs else "rows", {}, asdict(streams), "<u2") | {
+    manifest: dict[str, Any] = new_manifest("pairs" if layout.pairs else "rows", {}, asdict(streams), "<u2") | {
         "adopted": {},
         "frame_rate": frame_rate,
         "fixed_width": asdict(layout),
