@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from tests.helpers import FRAME, letters_wave, random_word
-from utils.audio.aligned_codec import AlignedCodec, _Model
 from utils.audio.codec_table import load_codec
 from utils.audio.mel_codec import MelCodec, nearest, parallel_codebooks
+from utils.audio.wrapping_codecs import AlignedCodec, _Aligner
 from utils.errors import UserError
 
 
@@ -27,7 +27,7 @@ def test_parallel_codebooks_lie_at_right_angles_and_the_weaker_components_share_
 
 def test_the_path_is_the_best_of_all_paths():
     rng = np.random.default_rng(0)
-    model = _Model(rng.normal(size=(2, 5, 3)), rng.normal(size=(4, 3)), rng.uniform(0.2, 0.8, 4))
+    model = _Aligner(rng.normal(size=(2, 5, 3)), rng.normal(size=(4, 3)), rng.uniform(0.2, 0.8, 4))
     for _ in range(20):
         codes, states = rng.integers(5, size=(9, 2)), rng.integers(4, size=4)
         frames = model.features[0][codes[:, 0]] + model.features[1][codes[:, 1]]

@@ -26,7 +26,7 @@ class Codec(ABC):
     n_silent_streams = 0  # the first ones, which alone make no sound
     ignores_level = False  # whether a louder wave gives the same codes
     network: Any = None  # a Network, if it is one of transformers'
-    is_aligned = False  # whether the first stream walks through the prompt: see aligned_codec.py
+    is_aligned = False  # whether the first stream walks through the prompt: see AlignedCodec
 
     @abstractmethod
     def encode(self, wave: np.ndarray) -> np.ndarray: ...
@@ -80,41 +80,6 @@ class Codec(ABC):
     def keeping_time(self) -> "Codec":
         """The same codec, with frames that count from the wave's very start."""
         return self
-
-
-class WrappingCodec(Codec):
-    """Changes how another codec encodes. Given `first_size`, it puts a silent stream before that one's."""
-
-    def __init__(self, inner: Codec, first_size: int | None = None) -> None:
-        self.inner = inner
-        self.sample_rate = inner.sample_rate
-        self.frame_rate = inner.frame_rate
-        self.ignores_level = inner.ignores_level
-        self.streams = inner.streams
-        self._n_own_streams = int(first_size is not None)
-        self.n_silent_streams = inner.n_silent_streams + self._n_own_streams
-        if first_size is not None:
-            n_coarse = inner.streams["coarse_n_codebooks"] + 1
-            self.streams = streams_of(first_size, n_coarse, inner.streams["coarse_codebook_size"])
-
-    def decode(self, codes: np.ndarray) -> np.ndarray:
-        return self.decode_batch([codes])[0]
-
-    def decode_batch(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return self.inner.decode_batch([codes[:, self._n_own_streams :] for codes in clips])
-
-    def decode_stream(self, pieces: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-        return self.inner.decode_stream(codes[:, self._n_own_streams :] for codes in pieces)
-
-    def code_vectors(self) -> torch.Tensor:
-        return self.inner.code_vectors()
-
-    def spectra(self, frames: torch.Tensor) -> torch.Tensor:
-        return self.inner.spectra(frames)
-
-    def move_to(self, device: torch.device) -> None:
-        self.inner.move_to(device)
-        self.device = self.inner.device
 
 
 def streams_of(semantic_size: int, n_coarse: int, coarse_size: int) -> dict[str, int]:

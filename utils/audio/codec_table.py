@@ -9,11 +9,10 @@ from safetensors import SafetensorError
 from ..errors import UserError
 from ..files import read_json
 from ..hub import transformers_folder
-from .aligned_codec import AlignedCodec
 from .codec import CODEC_FORMAT, Codec
 from .mel_codec import MelCodec
 from .neural_codecs import CODECS, NeuralCodec, SnacCodec
-from .wrapping_codecs import LevelledCodec, SemanticCodec
+from .wrapping_codecs import AlignedCodec, LevelledCodec, SemanticCodec
 
 CODEC_KINDS: dict[str, type[Codec]] = {
     "mel": MelCodec,

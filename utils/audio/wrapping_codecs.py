@@ -1,19 +1,22 @@
-"""What can be put around any codec: one level for all recordings, and a semantic stream from a speech encoder."""
+"""What can be put around a codec: one level for all recordings, a speech encoder's stream, or an aligner's."""
 
 import hashlib
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import funcy
 import numpy as np
+import safetensors.numpy
 import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..errors import UserError
 from ..files import fingerprint
-from .codec import Codec, WrappingCodec
+from .codec import Codec, streams_of
 from .mel_codec import kmeans, nearest, sample_frames
 from .neural_codecs import SPEECH_ENCODERS, Network
 from .recordings import resample
@@ -24,6 +27,47 @@ _BLOCK_SECONDS = 0.02
 _MARGIN_BLOCKS = 3  # left at each end, for a soft first or last consonant
 _ENCODER_RATE = 16_000
 _ENCODER_SECONDS = 20  # at a time: its attention is quadratic
+_ALIGNER_FILE = "codec_aligner.safetensors"
+_ALIGNER_FRAMES = 80_000  # to fit to, at most
+_ALIGNER_FEATURES = 32
+_ALIGNER_ROUNDS = 12
+_PRIOR_FRAMES = 3  # draws a rare token's mean towards that of all frames
+_ACOUSTIC_SCALE = 0.3  # neighbouring frames are far from independent, which would drown the durations
+
+
+class WrappingCodec(Codec):
+    """Changes how another codec encodes. Given `first_size`, it puts a silent stream before that one's."""
+
+    def __init__(self, inner: Codec, first_size: int | None = None) -> None:
+        self.inner = inner
+        self.sample_rate = inner.sample_rate
+        self.frame_rate = inner.frame_rate
+        self.ignores_level = inner.ignores_level
+        self.streams = inner.streams
+        self._n_own_streams = int(first_size is not None)
+        self.n_silent_streams = inner.n_silent_streams + self._n_own_streams
+        if first_size is not None:
+            n_coarse = inner.streams["coarse_n_codebooks"] + 1
+            self.streams = streams_of(first_size, n_coarse, inner.streams["coarse_codebook_size"])
+
+    def decode(self, codes: np.ndarray) -> np.ndarray:
+        return self.decode_batch([codes])[0]
+
+    def decode_batch(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return self.inner.decode_batch([codes[:, self._n_own_streams :] for codes in clips])
+
+    def decode_stream(self, pieces: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        return self.inner.decode_stream(codes[:, self._n_own_streams :] for codes in pieces)
+
+    def code_vectors(self) -> torch.Tensor:
+        return self.inner.code_vectors()
+
+    def spectra(self, frames: torch.Tensor) -> torch.Tensor:
+        return self.inner.spectra(frames)
+
+    def move_to(self, device: torch.device) -> None:
+        self.inner.move_to(device)
+        self.device = self.inner.device
 
 
 class LevelledCodec(WrappingCodec):
@@ -117,3 +161,122 @@ def _features(model: Any, wave: np.ndarray) -> Tensor:
     samples = F.pad(samples, (0, max(0, _ENCODER_RATE // 20 - len(samples))))  # its convolutions need 25 ms
     parts = samples.chunk(math.ceil(len(samples) / (_ENCODER_RATE * _ENCODER_SECONDS)))
     return torch.cat([model(part[None].to(model.device)).last_hidden_state[0].cpu() for part in parts])
+
+
+class _Aligner(NamedTuple):
+    """A hidden Markov model with one Gaussian for each state, over the sum of a frame's code vectors.
+
+    Its states are the tokens, and then the silence at either end. It is fitted to the user's own recordings by Viterbi
+    training, from an even spread of each transcript over its clip.
+    """
+
+    features: np.ndarray  # (streams, codes, features), whitened
+    means: np.ndarray  # (states, features)
+    stay: np.ndarray  # (states,): the probability of another frame
+
+    def places(self, codes: np.ndarray, states: np.ndarray) -> np.ndarray:
+        """Each frame's place among `states`, on the likeliest path through all of them in order."""
+        means, stay = self.means[states], self.stay[states]
+        fits = _ACOUSTIC_SCALE * (_frames(self.features, codes) @ means.T - np.square(means).sum(axis=1) / 2)
+        fits += np.log(stay)  # every path leaves each state once, so only staying tells them apart
+        best = np.full((len(codes), 1 + len(states)), -np.inf)  # column 0 is before the first state
+        best[0, 1] = 0
+        for t in range(1, len(codes)):
+            best[t, 1:] = np.maximum(best[t - 1, 1:], best[t - 1, :-1]) + fits[t]
+        places = np.full(len(codes), len(states) - 1)
+        for t in range(len(codes) - 1, 0, -1):
+            places[t - 1] = places[t] - (best[t - 1, places[t]] > best[t - 1, places[t] + 1])
+        return places
+
+
+class AlignedCodec(WrappingCodec):
+    """A first stream that says when the voice moves on to the prompt's next token, so a model can't lose its place.
+
+    `encode` knows no text, so its first stream is all 0, which stays, as a context's should. `align` fills it in.
+    """
+
+    is_aligned = True
+
+    def __init__(self, acoustic: Codec, aligner: _Aligner) -> None:
+        super().__init__(acoustic, first_size=2)
+        self._aligner = aligner
+        self.fingerprint = fingerprint([acoustic.fingerprint, hashlib.sha256(self._stored()).hexdigest()])
+
+    @classmethod
+    def fit(cls, acoustic: Codec, clips: Iterable[tuple[np.ndarray, list[int]]], n_tokens: int) -> "AlignedCodec":
+        """To the first of `clips`, each a wave and its prompt, which should come in random order."""
+        vectors = acoustic.code_vectors().double().numpy()
+        rows, n_frames = [], 0
+        for wave, prompt in clips:
+            codes = acoustic.encode(wave)
+            if _can_align(codes, prompt):  # the others are refused by name, when their rows are made
+                rows.append((codes, _states(prompt, n_tokens)))
+                n_frames += len(codes)
+            if n_frames >= _ALIGNER_FRAMES:
+                break
+        if not rows:
+            raise UserError("align finds no recording with a transcript that fits it. Check the transcripts.")
+        features = _principal_features(vectors, np.vstack([row[0] for row in rows]))
+        paths = [np.arange(len(codes)) * len(states) // len(codes) for codes, states in rows]
+        for _ in range(_ALIGNER_ROUNDS):
+            aligner = _estimate(features, rows, paths, n_tokens + 1)
+            paths = [aligner.places(*row) for row in rows]
+        return cls(acoustic, aligner)
+
+    @classmethod
+    def load(cls, folder: Path, settings: dict[str, Any]) -> "AlignedCodec":
+        return cls(settings["acoustic"], _Aligner(**safetensors.numpy.load((folder / _ALIGNER_FILE).read_bytes())))
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        (folder / _ALIGNER_FILE).write_bytes(self._stored())
+        return {"kind": "aligned", "acoustic": self.inner.save(folder)}
+
+    def align(self, codes: np.ndarray, prompt: list[int]) -> np.ndarray:
+        """The same codes, whose first stream advances onto each token, and once more into the silence after them."""
+        if not _can_align(codes, prompt):
+            raise UserError(
+                f"its transcript has {len(prompt)} tokens, and align needs from 1 to {max(1, len(codes) - 2)} for "
+                f"{len(codes)} frames of sound. Check that the two belong together, or prepare the corpus with "
+                "--align=False."
+            )
+        places = self._aligner.places(codes[:, 1:], _states(prompt, len(self._aligner.means) - 1))
+        return np.column_stack([np.diff(places, prepend=0), codes[:, 1:]])
+
+    def encode(self, wave: np.ndarray) -> np.ndarray:
+        return np.pad(self.inner.encode(wave), ((0, 0), (1, 0)))
+
+    def _stored(self) -> bytes:
+        return safetensors.numpy.save(funcy.walk_values(np.ascontiguousarray, self._aligner._asdict()))
+
+
+def _can_align(codes: np.ndarray, prompt: list[int]) -> bool:
+    return 0 < len(prompt) <= len(codes) - 2
+
+
+def _states(prompt: list[int], silence: int) -> np.ndarray:
+    return np.array([silence, *prompt, silence])
+
+
+def _frames(vectors: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    return sum(table[ids] for table, ids in zip(vectors, codes.T, strict=True))  # type: ignore[return-value]
+
+
+def _principal_features(vectors: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    frames = _frames(vectors, codes)
+    directions = np.linalg.eigh(np.cov(frames.T, bias=True))[1][:, -_ALIGNER_FEATURES:]
+    return (vectors - frames.mean(axis=0) / len(vectors)) @ directions
+
+
+def _estimate(
+    features: np.ndarray, rows: list[tuple[np.ndarray, np.ndarray]], paths: list[np.ndarray], n_states: int
+) -> _Aligner:
+    """All states share one covariance, which goes into the features."""
+    frames = _frames(features, np.vstack([codes for codes, _ in rows]))
+    owners = np.concatenate([states[path] for (_, states), path in zip(rows, paths, strict=True)])
+    n_frames = np.bincount(owners, minlength=n_states)
+    n_visits = np.bincount(np.concatenate([states for _, states in rows]), minlength=n_states)
+    sums = np.stack([np.bincount(owners, column, n_states) for column in frames.T], axis=1)
+    means = sums / (n_frames + _PRIOR_FRAMES)[:, None]
+    covariance = np.cov((frames - means[owners]).T, bias=True) + 1e-4 * np.eye(frames.shape[1])
+    whitening = np.linalg.inv(np.linalg.cholesky(covariance)).T
+    return _Aligner(features @ whitening, means @ whitening, (n_frames - n_visits + 1) / (n_frames + 2))

@@ -1,6 +1,6 @@
 """Aligned speech: the first stream stays on a token of the prompt or advances, and each position reads that token.
 
-So no token can be skipped, or said twice. utils/audio/aligned_codec.py finds that stream for a recording.
+So no token can be skipped, or said twice. utils/audio/wrapping_codecs.py finds that stream for a recording.
 
     text        a b   . a a b .
     semantic_0      _ > = > >       > advances, and = stays

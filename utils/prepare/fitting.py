@@ -9,12 +9,11 @@ from typing import Any
 import funcy
 import numpy as np
 
-from ..audio.aligned_codec import AlignedCodec
 from ..audio.codec import Codec
 from ..audio.codec_table import fetch_codec
 from ..audio.mel_codec import MelCodec
 from ..audio.recordings import Clip
-from ..audio.wrapping_codecs import LEVEL_DB, SILENCE_DB, LevelledCodec, SemanticCodec
+from ..audio.wrapping_codecs import LEVEL_DB, SILENCE_DB, AlignedCodec, LevelledCodec, SemanticCodec
 from ..errors import UserError
 from ..resuming import progress_bar
 from ..text.chat import THOUGHT_END, THOUGHT_START
