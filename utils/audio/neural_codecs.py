@@ -92,13 +92,6 @@ class Network:
         return cls(json.loads(model.config.to_json_string()), Weights.of(tensors))
 
     @classmethod
-    def of_weights(cls, config: dict[str, Any], tensors: Mapping[str, Tensor]) -> "Network":
-        """A part of another model, whose config may be in an older form."""
-        network = cls(config, Weights.of(tensors))
-        network.config = json.loads(network.transformers_config.to_json_string())
-        return network
-
-    @classmethod
     def load(cls, path: Path, settings: dict[str, Any]) -> "Network":
         if settings["config"]["model_type"] not in (*CODECS, *SPEECH_ENCODERS):
             raise ValueError(f"unknown model_type {settings['config']['model_type']}")
@@ -157,7 +150,10 @@ class NeuralCodec(Codec):
 
     @classmethod
     def of_weights(cls, config: dict[str, Any], tensors: dict[str, Tensor], n_streams: int) -> "NeuralCodec":
-        return cls._checked(Network.of_weights(config, tensors), config["model_type"], n_streams)
+        """A part of another model, whose config may be in an older form."""
+        network = Network(config, Weights.of(tensors))
+        network.config = json.loads(network.transformers_config.to_json_string())
+        return cls._checked(network, config["model_type"], n_streams)
 
     @classmethod
     def _checked(cls, network: Network, name: str, n_streams: int) -> "NeuralCodec":
