@@ -20,15 +20,16 @@ from ..audio.recordings import Clip, read_at_own_rate
 from ..data.samples import RECORDING_FIELDS, Sample
 from ..errors import UserError, load_function
 from ..files import fingerprint, hash_file
+from ..hub import load_from_transformers
 from . import settings as defaults
 from .judge import Errors, Judge, Setup, flaw_of, need
 from .quality import predicted_quality
-from .text_models import reward_model
 from .voices import speaker_similarity
 from .words import character_errors, text_likelihood, word_errors
 
 _MAX_ERROR_RATE = 4.0  # a recogniser that is stuck in a loop could give any rate
 _SAMPLES_AT_ONCE = 256  # whose audio is in memory
+_BATCH_TOKENS = 4096  # of a reward model
 
 
 def _pitch(model: str, setup: Setup) -> Judge:
@@ -38,6 +39,46 @@ def _pitch(model: str, setup: Setup) -> Judge:
 def _users_function(spec: str, setup: Setup) -> Judge:
     score = load_function(spec, f"{spec.rpartition(':')[2]}(sample) must return a number.", float)
     return lambda samples: [score(copy.deepcopy(one), f"on the sample {one['id']}") for one in samples]
+
+
+def _reward_model(name: str, setup: Setup) -> Judge:
+    """A sequence classifier's one output, or the log-probability of its last class."""
+    model = load_from_transformers("AutoModelForSequenceClassification", name, "reward", dtype=torch.float32)
+    if not any("SequenceClassification" in kind for kind in model.config.architectures or ()):
+        raise UserError(f"reward=model:{name} is no sequence classifier, so its scores would be random. Choose one.")
+    model.to(setup.device).eval()
+    tokenizer = load_from_transformers("AutoTokenizer", name, "reward")
+    # A decoder finds a row's end by the padding id in its config.
+    can_pad = tokenizer.pad_token_id is not None and tokenizer.pad_token_id == model.config.pad_token_id
+
+    @torch.inference_mode()
+    def judge(samples: Sequence[Sample]) -> list[float]:
+        rows = [_encode_exchange(tokenizer, sample) for sample in samples]
+        lengths = [len(row["input_ids"]) for row in rows]
+        shortest_first = sorted(range(len(rows)), key=lengths.__getitem__)
+        scores = torch.zeros(len(rows))
+        for batch in funcy.chunks(max(1, _BATCH_TOKENS // max(lengths)) if can_pad else 1, shortest_first):
+            inputs = tokenizer.pad([rows[i] for i in batch], padding=can_pad, return_tensors="pt")
+            logits = model(**inputs.to(setup.device)).logits.cpu()  # (rows, classes)
+            scores[batch] = (logits if logits.shape[1] == 1 else logits.log_softmax(dim=1))[:, -1]
+        return scores.tolist()
+
+    tokenizer.padding_side = "right"  # so that positions stay as they are in a row alone
+    return judge
+
+
+def _encode_exchange(tokenizer: Any, sample: Sample) -> Any:
+    prompt = sample["prompt"]
+    reply = need(sample, "text")
+    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if not tokenizer.chat_template:
+        return tokenizer("\n".join(turn["content"] for turn in turns), reply, truncation=True)
+    is_marked = isinstance(prompt, str) and any(mark in prompt for mark in tokenizer.all_special_tokens)
+    if is_marked and "prompt_ids" not in sample:
+        raise UserError(
+            f"The prompt of {sample['id']} is in a chat template already. Filter the pairs before preparing them."
+        )
+    return tokenizer.apply_chat_template([*turns, {"role": "assistant", "content": reply}])
 
 
 class _Kind(NamedTuple):
@@ -54,7 +95,7 @@ _KINDS = {
     "speaker": _Kind(speaker_similarity, "resemblyzer", column="Similarity", flaw_penalty=3),
     "quality": _Kind(predicted_quality, "facebook/audiobox-aesthetics", column="Quality", flaw_penalty=10),
     "asr": _Kind(text_likelihood, "openai/whisper-tiny", ("language", "whisper_seconds", "asr_choices")),
-    "model": _Kind(reward_model, ""),
+    "model": _Kind(_reward_model, ""),
     "pitch": _Kind(_pitch),
 }
 _USAGE = ", ".join(name if kind.default_model is None else f"{name}:MODEL" for name, kind in _KINDS.items())
