@@ -8,6 +8,7 @@ $ python rank.py --data_dir=data/pairs --reward=my_reward.py:score --filtered_in
 
 import os
 import shlex
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -17,16 +18,24 @@ from configurator import Count, NonNegative, Positive, Whole, configure
 import funcy
 
 from utils.data.folder import hash_shards, open_data
-from utils.data.samples import SCORE_FIELDS, Sample, prompt_groups, read_samples, unfinished_warning
+from utils.data.samples import RECORDING_FIELDS, SCORE_FIELDS, Sample, prompt_groups, read_samples, unfinished_warning
 from utils.data.selection import FILTER_FORMAT
 from utils.errors import UserError, exit_on_user_error
-from utils.files import is_ours, refuse_to_replace, sole_writer, write_json, write_jsonl
+from utils.files import (
+    check_format,
+    fingerprint,
+    hash_file,
+    is_ours,
+    refuse_to_replace,
+    sole_writer,
+    write_json,
+    write_jsonl,
+)
 from utils.layouts import layout_of_data, sample_of_row
 from utils.pages.listening import Ballot, make_server
 from utils.preference.pairing import Ranking, pair_by_score, pair_row, spread_within_prompts
-from utils.resuming import append_lines, read_lines
+from utils.resuming import append_lines, read_lines, work_off
 from utils.rewards.judges import Rewards, unread_settings
-from utils.rewards.scores import describe_scores, score_into_file
 from utils.rewards.settings import *
 from utils.train.hardware import tune
 from utils.train.ranks import Ranks, join_ranks
@@ -54,6 +63,7 @@ master_port: Count | None = None  # None: the launcher's choice
 join_timeout_seconds: Positive = 300.0  # how long to wait for every rank at start-up
 
 config = configure(globals())
+_SCORES_FORMAT = 1
 _RowOf = Callable[[Sample, Sample], Sample]  # chosen, rejected -> a row of pairs.jsonl
 
 
@@ -92,7 +102,7 @@ def _is_joined(sample: Sample) -> bool:
 
 def _by_reward(candidates: Sequence[Sample], folder: Path, target: Path, row_of: _RowOf, ranks: Ranks) -> int:
     rewards = _rewards(ranks)
-    scores = score_into_file(target / "scores.jsonl", candidates, folder, rewards, batch_size, ranks, not overwrite)
+    scores = _score_into_file(target / "scores.jsonl", candidates, folder, rewards, ranks)
     groups = prompt_groups(candidates)
     ranking = _ranking(scores, rewards, groups, ranks)
     ranks.on_main(lambda: write_jsonl(target / "scores.jsonl", scores))  # the totals may have other weights now
@@ -113,6 +123,63 @@ def _by_reward(candidates: Sequence[Sample], folder: Path, target: Path, row_of:
     rows = (row_of(scored(chosen), scored(rejected)) | {"ranked_by": reward} for chosen, rejected in pairs)
     ranks.on_main(lambda: write_jsonl(target / "pairs.jsonl", rows))
     return len(pairs)
+
+
+def _score_into_file(
+    path: Path, candidates: Sequence[Sample], folder: Path, rewards: Rewards, ranks: Ranks
+) -> list[Sample]:
+    """Every rank gets every score. New ones are appended to `path`, from which an interrupted scoring goes on."""
+    faults: list[UserError] = []
+
+    def key(sample: Sample) -> str:
+        files = (folder / sample[name] for name in RECORDING_FIELDS if sample.get(name))
+        return fingerprint([rewards.fingerprint, sample, [file.is_file() and hash_file(file) for file in files]])
+
+    def score(places: list[int]) -> list[Sample]:
+        scored, fault = _score_up_to_a_fault([candidates[i] for i in places], folder, rewards)
+        if fault:
+            faults.append(fault)
+        return [
+            {"format": _SCORES_FORMAT, **funcy.project(one, ["id", *SCORE_FIELDS]), "scored": keys[i]}
+            for one, i in zip(scored, places, strict=False)
+        ]
+
+    keys = ranks.on_main(lambda: funcy.lmap(key, candidates))
+    known = ranks.on_main(lambda: _stored_scores(path))
+    to_do = [i for i, key in enumerate(keys) if key not in known]
+    if len(to_do) < len(keys):
+        ranks.say(f"{len(keys) - len(to_do):,} samples have their scores already; --overwrite=True scores them again")
+    for rows in work_off(path, funcy.lchunks(batch_size, to_do), score, ranks, "scoring"):
+        known |= {row["scored"]: row for row in rows}
+        if error := funcy.first(funcy.cat(ranks.gather(faults))):
+            n_kept = sum(key in known for key in keys)
+            raise UserError(f"{error} The {n_kept:,} scores before it are kept in {path}." if n_kept else str(error))
+    return [known[key] for key in keys]
+
+
+def _stored_scores(path: Path) -> dict[str, Sample]:
+    rows = list(read_lines(path))
+    for row in rows:
+        check_format(path, row.get("format", _SCORES_FORMAT), _SCORES_FORMAT)
+    if rows and overwrite:  # or a run that is stopped would leave old scores among the new
+        rows = [funcy.omit(row, ["scored"]) for row in rows]
+        write_jsonl(path, rows)
+    return {row["scored"]: row for row in rows if "scored" in row}
+
+
+def _score_up_to_a_fault(batch: list[Sample], folder: Path, rewards: Rewards) -> tuple[list[Sample], UserError | None]:
+    """A batch that fails is scored one by one, which finds the sample at fault and saves those before it."""
+    try:
+        return rewards.score(batch, folder), None
+    except UserError:
+        scored: list[Sample] = []
+    for sample in batch:
+        try:
+            scored += rewards.score([sample], folder)
+        except UserError as error:
+            is_named = f"sample {sample['id']}" in str(error)
+            return scored, error if is_named else UserError(f"The sample {sample['id']} can't be scored. {error}")
+    return scored, None
 
 
 def _by_ear(candidates: Sequence[Sample], folder: Path, target: Path, row_of: _RowOf, ranks: Ranks) -> int:
@@ -183,7 +250,13 @@ def _ranking(scores: list[Sample], rewards: Rewards, groups: list[list[int]], ra
     ranking = Ranking.of(scores, weights, min_margin, win_on_all)
     for score, total in zip(scores, ranking.totals.tolist(), strict=True):
         score["reward"] = total
-    ranks.say("\n".join(describe_scores(scores)))
+    ranks.say(f"mean reward {ranking.totals.mean():.4f}")
+    if len(weights) > 1:
+        for name in weights:
+            ranks.say(f"  {name} {sum(score['rewards'][name] for score in scores) / len(scores):.4f}")
+    if flaws := Counter(score["flaw"] for score in scores if "flaw" in score):
+        counts = ", ".join(f"{flaw}: {n:,}" for flaw, n in flaws.items())
+        ranks.say(f"{flaws.total():,} of {len(scores):,} samples are flawed, and rank below the others ({counts})")
     return ranking
 
 
