@@ -247,7 +247,7 @@ def _ranking(scores: list[Sample], rewards: Rewards, groups: list[list[int]], ra
             spread = spread_within_prompts(scores, name, groups)
             weights[name] /= spread
             ranks.say(f"{name} is divided by {spread:.4g}")
-    ranking = Ranking.of(scores, weights, min_margin, win_on_all)
+    ranking = Ranking(scores, weights, min_margin, win_on_all)
     for score, total in zip(scores, ranking.totals.tolist(), strict=True):
         score["reward"] = total
     ranks.say(f"mean reward {ranking.totals.mean():.4f}")

@@ -64,14 +64,14 @@ def test_plain_pairing_is_the_best_against_the_worst_and_no_sum_lifts_a_flawed_s
     rng = random.Random(0)
     for n in list(range(1, 12)) * 10:
         values, margin = [rng.randrange(5) for _ in range(n)], rng.randrange(3)
-        ranking = Ranking.of([{"rewards": {"r": value}} for value in values], {"r": 1}, margin, False)
+        ranking = Ranking([{"rewards": {"r": value}} for value in values], {"r": 1}, margin, False)
         order = sorted(range(n), key=values.__getitem__)
         margins = [values[best] - values[worst] for best, worst in zip(order[::-1], order[: n // 2], strict=False)]
         pairs = pair_by_score(ranking.totals, range(n), ranking.beats)
         assert [values[best] - values[worst] for best, worst in pairs] == [m for m in margins if m >= max(1, margin)]
         assert len({place for pair in pairs for place in pair}) == 2 * len(pairs)
     scores = [{"rewards": {"r": 9}, "flaw": "empty"}, {"rewards": {"r": 1}}, {"rewards": {"r": 0}}]
-    ranking = Ranking.of(scores, {"r": 1}, 0, False)
+    ranking = Ranking(scores, {"r": 1}, 0, False)
     assert pair_by_score(ranking.totals, range(3), ranking.beats) == [(1, 2)]
 
 

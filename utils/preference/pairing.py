@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import funcy
@@ -11,21 +10,18 @@ import numpy as np
 from ..data.samples import Sample
 
 
-@dataclass(frozen=True)
 class Ranking:
     """Which samples beat which."""
 
-    totals: np.ndarray  # (samples,)
-    parts: np.ndarray  # (samples, rewards), weighted
-    is_flawed: np.ndarray  # (samples,)
-    min_margin: float
-    win_on_all: bool
-
-    @classmethod
-    def of(cls, scores: Sequence[Sample], weights: dict[str, float], min_margin: float, win_on_all: bool) -> "Ranking":
-        parts = np.array([[score["rewards"][name] * weight for name, weight in weights.items()] for score in scores])
-        is_flawed = np.array(["flaw" in score for score in scores])
-        return cls(parts.sum(axis=1), parts, is_flawed, min_margin, win_on_all)
+    def __init__(
+        self, scores: Sequence[Sample], weights: dict[str, float], min_margin: float, win_on_all: bool
+    ) -> None:
+        weighted = [[score["rewards"][name] * weight for name, weight in weights.items()] for score in scores]
+        self.parts = np.array(weighted)  # (samples, rewards)
+        self.totals = self.parts.sum(axis=1)
+        self.is_flawed = np.array(["flaw" in score for score in scores])
+        self.min_margin = min_margin
+        self.win_on_all = win_on_all
 
     def beats(self, chosen: Any, rejected: Any) -> np.ndarray:
         """Of places, or arrays of them. No sum of rewards puts a flawed sample over a sound one."""

@@ -43,10 +43,9 @@ class CacheFiles:
         """None unless the copy is whole, and made from the record as it is now."""
         if not (self.record.exists() and self._copy.exists()):
             return None
+        n_bytes = _HEADER_BYTES + 8 * math.prod(self.shape)
         with self._copy.open("rb") as file:
-            if file.read(_HEADER_BYTES) != self._header() or file.seek(0, 2) != _HEADER_BYTES + 8 * math.prod(
-                self.shape
-            ):
+            if file.read(_HEADER_BYTES) != self._header() or file.seek(0, os.SEEK_END) != n_bytes:
                 return None
         return np.asarray(np.memmap(self._copy, "<f8", "r", _HEADER_BYTES, self.shape))
 
@@ -153,7 +152,7 @@ def load_reference(
     if ranks.on_main(lambda: files.read_copy() is not None or _is_whole_but_read_only(files)):
         ranks.say(f"reusing the reference cache {record}")
     else:
-        with _sole_writer(record, run, ranks):
+        with _sole_writer(record, run):
             if ranks.on_main(lambda: _rebuild_copy(files)):  # perhaps by the run that we waited for
                 ranks.say(f"reusing the reference cache {record}")
             else:
@@ -183,7 +182,7 @@ def _rebuild_copy(files: CacheFiles) -> bool:
 
 
 @contextmanager
-def _sole_writer(record: Path, run: Run, ranks: Ranks) -> Iterator[None]:
+def _sole_writer(record: Path, run: Run) -> Iterator[None]:
     lock = FileLock(record.with_name(f".{record.stem}.lock"))  # the system frees it when its holder dies
 
     def try_lock() -> bool:
@@ -197,9 +196,9 @@ def _sole_writer(record: Path, run: Run, ranks: Ranks) -> Iterator[None]:
         return True
 
     try:
-        if not ranks.on_main(try_lock):
-            ranks.say("another run is scoring this reference; waiting for it")
-            while not ranks.on_main(try_lock):
+        if not run.ranks.on_main(try_lock):
+            run.ranks.say("another run is scoring this reference; waiting for it")
+            while not run.ranks.on_main(try_lock):
                 run.stop_if_asked()
         yield
     finally:
