@@ -96,15 +96,14 @@ def _objective(outputs: dict[str, Tensor], batch: DecisionBatch) -> tuple[Mean, 
 @exit_on_user_error()
 def main() -> None:
     with config.call(join_ranks) as ranks:
-        inputs = open_decision_inputs(config, ranks)
-        with start_run(config, ranks, inputs.task) as run:
+        task, val, test = open_decision_inputs(config, ranks)
+        with start_run(config, ranks, task) as run:
             for step in run.steps(lambda batch: _objective(run.model(batch), batch)[1]):
                 for batch in step.micro_batches():
                     step.backward(*_objective(run.model(batch), batch))
                 step.update()
             if not eval_only:
-                dtype = run.plan.dtype
-                calibrate_and_report(Path(out_dir), ranks, inputs.val, inputs.test, dtype, with_page=report)
+                calibrate_and_report(Path(out_dir), ranks, val, test, run.plan.dtype, with_page=report)
 
 
 if __name__ == "__main__":

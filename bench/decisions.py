@@ -54,9 +54,9 @@ _JOBS: dict[str, tuple[str, dict[str, Any]]] = {
 
 def _parts(run: Path) -> dict[str, list[Question]]:
     """The run's own split."""
-    inputs = open_decision_inputs(Config(read_json(run / "config.json")), Ranks(torch.device("cpu")))
-    assert isinstance(inputs.task.data.train, Questions)
-    parts = {"train": inputs.task.data.train, "val": inputs.val, "test": inputs.test}
+    task, val, test = open_decision_inputs(Config(read_json(run / "config.json")), Ranks(torch.device("cpu")))
+    assert isinstance(task.data.train, Questions)
+    parts = {"train": task.data.train, "val": val, "test": test}
     return {name: [part.question(row) for row in part.rows] for name, part in parts.items()}
 
 

@@ -105,7 +105,7 @@ def open_questions(
     budget: Budget,
     renames_options: bool,
     cache: Path | None,
-    split_by_name: bool = True,
+    split_by_name: bool,
 ) -> RowStore:
     """Its notes hold `options`, for rows with none of their own, and `n_shared` for the budget."""
     named = splits_of_files(tables) if split_by_name else {}

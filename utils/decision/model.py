@@ -136,15 +136,10 @@ class DecisionModel(nn.Module):
 
     def flops(self, batch: DecisionBatch) -> float:
         """Of the encoder, counting its MLP as four times its width."""
-        width, n_passes = self._theirs.hidden_size, 3 if next(self.encoder.parameters()).requires_grad else 1
-        return (
-            2.0
-            * n_passes
-            * batch.n_positions
-            * self._theirs.num_hidden_layers
-            * width
-            * (12 * width + 2 * batch.tokens.shape[1])
-        )
+        width, n_layers = self._theirs.hidden_size, self._theirs.num_hidden_layers
+        n_passes = 3 if next(self.encoder.parameters()).requires_grad else 1
+        per_position = width * (12 * width + 2 * batch.tokens.shape[1])  # in a layer
+        return 2.0 * n_passes * batch.n_positions * n_layers * per_position
 
     def activation_bytes(self, batch: DecisionBatch, bytes_per_value: int, grad_checkpointing: bool) -> int:
         values = self._theirs.num_hidden_layers * self._theirs.hidden_size * (1 if grad_checkpointing else 18)

@@ -12,6 +12,7 @@ import torch
 
 from ..files import write_json
 from ..model_files import write_card
+from ..pages.figures import add_legend, panel, png
 from ..pages.report import Answer, Section, write_page
 from ..preference.comparison import mean_with_interval, verdict_of, written_change
 from ..train.ranks import Ranks
@@ -122,8 +123,6 @@ def _sections(kind: str, rows: list[Scored], calibration: Calibration, result: d
 
 
 def _reliability(before: tuple[torch.Tensor, torch.Tensor], after: tuple[torch.Tensor, torch.Tensor]) -> str:
-    from ..pages.figures import add_legend, panel, png  # matplotlib is slow to import
-
     figure, axes = panel("claimed", "observed")
     axes.plot([0, 1], [0, 1], "--", color="grey", linewidth=1)
     for label, pair in (("before", before), ("after", after)):
@@ -135,8 +134,6 @@ def _reliability(before: tuple[torch.Tensor, torch.Tensor], after: tuple[torch.T
 
 
 def _coverage(outcomes: Outcomes) -> str:
-    from ..pages.figures import add_legend, panel, png
-
     figure, axes = panel("share of rows answered, surest first", "accuracy")
     for name, accuracy in outcomes.accuracy_by_coverage().items():
         axes.plot(np.arange(1, len(accuracy) + 1) / len(accuracy), accuracy, linewidth=1.2, label=f"by {name}")

@@ -91,14 +91,8 @@ def open_decision_model(path: Path | None, config: Config) -> Opened:
     return Opened(model, Collator(tokenizer, own), tokenizer, card, folders)
 
 
-@dataclass(frozen=True)
-class DecisionInputs:
-    task: Task
-    val: Questions
-    test: Questions
-
-
-def open_decision_inputs(config: Config, ranks: Ranks) -> DecisionInputs:
+def open_decision_inputs(config: Config, ranks: Ranks) -> tuple[Task, Questions, Questions]:
+    """The task, and the val and test rows."""
     tables = find_tables(config.data_dir)
     preloaded = config.call(find_preloaded, ranks)
     opened = open_decision_model(preloaded.path if preloaded else None, config)
@@ -153,7 +147,7 @@ def open_decision_inputs(config: Config, ranks: Ranks) -> DecisionInputs:
         fits=budget.fits,
     )
     task = Task(task_model, data, preloaded, _NOT_COMPARED, is_likelihood=False, spike_floor=_SPIKE_FLOOR)
-    return DecisionInputs(task, val, test)
+    return task, val, test
 
 
 def _read_model(folder: Path) -> WeightOf:
