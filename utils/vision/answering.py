@@ -21,6 +21,7 @@ from ..layouts.layout import Prompt, Request
 from ..layouts.text import Text
 from ..nn.generation import Sampler, Sampling, published_sampling
 from ..nn.layers import rounded
+from ..pages.figures import png
 from ..pages.report import Cell, Section, answer_of_log, logged_rows, training_warnings, write_page
 from ..settings import Config
 from .adapted import AdaptedCollator
@@ -163,9 +164,8 @@ class Answerer:
 
 def write_vision_report(folder: Path, examples: Scenes) -> None:
     answerer = Answerer(folder / "model", torch.device("cpu"), "float32")  # the trained one fills the GPU
-    places = np.unique(np.linspace(0, len(examples) - 1, _N_SCENES).astype(int))
     rows = []
-    for scene in map(examples.scene, places):
+    for scene in map(examples.scene, _some(len(examples), _N_SCENES)):
         answer = answerer.answer([scene], [[0]], Sampling(temperature=0, max_new_tokens=_MAX_TOKENS))[0][0]
         texts = [scene.prompt[-1]["content"], scene.sides[-1][0]["content"], answer]
         rows.append([*({"text": text} for text in texts), _frames(answerer, scene)])
@@ -189,21 +189,19 @@ def _frames(answerer: Answerer, scene: Scene) -> Cell:
     if not frames:
         return {"text": ""}
     if not isinstance(answerer.model, Foveated):
-        return _strip([(f"frame {i + 1}", frames[i], None) for i in _some(len(frames))])
+        return _strip([(f"frame {i + 1}", frames[i], None) for i in _some(len(frames), _N_GLANCES)])
     glances = answerer.glance([scene])[1]
     attention = glances.attention.flatten(0, 1)
     per_frame = glances.attention.shape[1]
-    shown = [(f"glance {i + 1}", frames[i // per_frame], attention[i]) for i in _some(len(attention))]
+    shown = [(f"glance {i + 1}", frames[i // per_frame], attention[i]) for i in _some(len(attention), _N_GLANCES)]
     return _strip([("static", frames[0], glances.coarse_attention[0, 0]), *shown])
 
 
-def _some(n: int) -> np.ndarray:
-    return np.unique(np.linspace(0, n - 1, _N_GLANCES).astype(int))
+def _some(n: int, most: int) -> np.ndarray:
+    return np.unique(np.linspace(0, n - 1, most).astype(int))
 
 
 def _strip(panels: Sequence[tuple[str, Image, torch.Tensor | None]]) -> Cell:
-    from ..pages.figures import png
-
     figure = Figure((1.2 * len(panels), 1.35))
     figure.subplots_adjust(0, 0, 1, 0.87, wspace=0.03)
     for axes, (title, frame, attention) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):

@@ -137,14 +137,8 @@ class Encoder(nn.Module):
     def flops(self, n_frames: int) -> float:
         """Of a forward pass."""
         config, n_tokens = self.config, 1 + self.config.grid**2
-        return (
-            2.0
-            * n_frames
-            * n_tokens
-            * config.n_layer
-            * config.width
-            * (4 * config.width + 2 * (config.d_mlp + n_tokens))
-        )
+        per_token = config.width * (4 * config.width + 2 * (config.d_mlp + n_tokens))  # in a layer
+        return 2.0 * n_frames * n_tokens * config.n_layer * per_token
 
 
 def dinov2_weight(folder: Path, config: EncoderConfig, name: str, shape: torch.Size) -> Tensor:

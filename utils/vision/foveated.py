@@ -4,7 +4,6 @@ Glance g at frame f has the slot f x G + g, and stands in a row as the token -1 
 question and before any answer, so causal attention keeps answers and later frames from a query.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -107,10 +106,6 @@ class Foveated(nn.Module):
 
     def _hidden(self, batch: Batch, seen: Tensor) -> Tensor:
         return self.llm.hidden(batch.tokens, batch.position_ids, SegmentAttention(batch.segments), seen)
-
-    def initial_weight(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
-        """Of the connector."""
-        return torch.zeros(shape) if len(shape) == 1 else torch.randn(shape, generator=generator) / math.sqrt(shape[1])
 
     def flops(self, batch: VisionBatch) -> float:
         """A frozen language model still passes gradients back. A frozen encoder's patches don't."""

@@ -284,10 +284,7 @@ def _shard(path: Path) -> Iterator[tuple[str, Fields | UserError, list[Media]]]:
         members.sort(key=lambda member: (len(member.name), member.name))  # frame 2 before frame 10
         media = [Media(str(path), *member[:3]) for member in members if member.name.lower().endswith(_MEDIA_SUFFIXES)]
         fields = sample_fields(path, [member for member in members if member.text is not None], None)
-        if (
-            isinstance(fields, dict)
-            and any(member.name.lower().endswith(".txt") for member in members)
-            and "text" in fields
-        ):
+        has_txt = any(member.name.lower().endswith(".txt") for member in members)
+        if has_txt and isinstance(fields, dict) and "text" in fields:
             fields["caption"] = fields.pop("text")
         yield f"{path}, sample {key}", fields, media

@@ -1,5 +1,6 @@
 """Open either kind of model, to train or to sample, and write it back. docs/vision.md describes the folders."""
 
+import math
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, fields, replace
@@ -91,10 +92,8 @@ def _open_foveated(path: Path | None, config: Config) -> Opened:
     if stored.config.audio_streams or not stored.processor.tokenizer:
         raise UserError(f"{stored.path} is no text model with a tokenizer. Try --llm=HuggingFaceTB/SmolLM2-135M.")
     context = stored.config.max_position_embeddings or max(stored.config.block_size, _LEAST_BLOCK_SIZE)
-    framing, block_size = (
-        Framing(**config.over(card, asdict(Framing()))),
-        config.get("block_size") or card.get("block_size", context),
-    )
+    framing = Framing(**config.over(card, asdict(Framing())))
+    block_size = config.get("block_size") or card.get("block_size", context)
     llm_config = replace(stored.config, block_size=block_size, dropout=0.0)
     with torch.device("meta"):
         model = Foveated(own, encoder, GPT(llm_config))
@@ -104,9 +103,8 @@ def _open_foveated(path: Path | None, config: Config) -> Opened:
     def new_weight(name: str, shape: torch.Size) -> Tensor:
         part, _, rest = name.partition(".")
         if part == "connector":
-            return model.initial_weight(
-                name, shape, torch.Generator().manual_seed(zlib.crc32(f"{config.seed} {name}".encode()))
-            )
+            draws = torch.Generator().manual_seed(zlib.crc32(f"{config.seed} {name}".encode()))
+            return torch.zeros(shape) if len(shape) == 1 else torch.randn(shape, generator=draws) / math.sqrt(shape[1])
         return stored.tensor(rest) if part == "llm" else dinov2_weight(dino, encoder, rest, shape)
 
     caption_prompt = config.over(card, ["caption_prompt"]).get("caption_prompt", "")

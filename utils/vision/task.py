@@ -22,7 +22,6 @@ from .storage import open_vision_model
 
 # A resumed run compares what these lead to, or they change no update.
 _NOT_COMPARED = ("text_data", "skip_broken", "dino", "llm", "image_size", "max_total_frames", "tuned_parts")
-_OF_PARTS = ("freeze_dino", "freeze_llm", "learning_rate", "lr_connector", "lr_dino", "lr_llm", "tuned_parts")
 _N_PEEKED = 100  # rows, to see whether there is video
 
 
@@ -71,7 +70,7 @@ def open_vision_inputs(config: Config, ranks: Ranks) -> VisionInputs:
         write=opened.write,
         read=opened.read,
         identity={"weights": weights, "caption_prompt": opened.caption_prompt, **opened.settings},
-        **(_parts(model, config.only(_OF_PARTS)) if isinstance(model, Foveated) else {"writes_frozen_weights": False}),
+        **(_parts(model, config) if isinstance(model, Foveated) else {"writes_frozen_weights": False}),
     )
     task_data = TaskData(
         train=train,
