@@ -7,6 +7,7 @@ import importlib.util
 import io
 import itertools
 import re
+from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -112,23 +113,15 @@ def _read(clip: Clip, sample_rate: int | None) -> tuple[np.ndarray, int]:
     with _decoder(clip) as decoder:
         rate = sample_rate or decoder.rate
         stream = soxr.ResampleStream(decoder.rate, rate, 1) if rate != decoder.rate else None
-        wave = np.empty(round(clip.seconds * rate) + 1, np.float32)
-        length = 0
-
-        def append(block: np.ndarray) -> None:
-            nonlocal length
-            if length + len(block) > len(wave):  # of a clip that wasn't measured
-                wave.resize(2 * length + len(block), refcheck=False)
-            wave[length : length + len(block)] = block
-            length += len(block)
-
+        wave = array("f")  # grows in place
         for block in decoder.blocks(clip.start, clip.stop):
             if not np.isfinite(block).all():
                 raise UserError(f"{clip} holds samples that aren't numbers. Replace it, or remove its row.")
-            append(stream.resample_chunk(block) if stream else block)
+            resampled = stream.resample_chunk(block) if stream else block
+            wave.frombytes(resampled.tobytes())
         if stream:
-            append(stream.resample_chunk(np.zeros(0, np.float32), last=True))
-    return wave[:length], rate
+            wave.frombytes(stream.resample_chunk(np.zeros(0, np.float32), last=True).tobytes())
+    return np.frombuffer(wave, np.float32), rate
 
 
 @contextmanager
