@@ -26,7 +26,7 @@ from tests.helpers import (
 from utils.data.folder import open_data
 from utils.errors import UserError
 from utils.gpt.storage import open_model
-from utils.train.checkpoints import Checkpoints, Progress
+from utils.train.checkpoints import Progress, load_newest, write_checkpoint
 from utils.train.hardware import peak_flops
 from utils.train.order import BatchSampler, Order
 from utils.train.ranks import Ranks
@@ -213,10 +213,10 @@ def test_a_missing_key_is_an_error_unless_preload_strict_is_off(audio, pretrain,
 
 
 def test_a_key_that_a_checkpoint_lacks_is_an_error(tmp_path):
-    checkpoints = Checkpoints(tmp_path, Ranks(torch.device("cpu")))
-    checkpoints.save({"model": {"kept": torch.ones(2)}}, Progress(), permanent=False)
+    ranks = Ranks(torch.device("cpu"))
+    write_checkpoint(tmp_path, {"model": {"kept": torch.ones(2)}}, Progress(), permanent=False, ranks=ranks)
     with pytest.raises(UserError, match=r"doesn't fit this model.*model\.absent"):
-        checkpoints.load_newest({"model": {"kept": torch.zeros(2), "absent": torch.zeros(2)}}, [0])
+        load_newest(tmp_path, [0], {"model": {"kept": torch.zeros(2), "absent": torch.zeros(2)}}, ranks, set_aside=True)
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,11 @@
 """Checkpoints that are whole or absent, verified before use, and loadable on any layout of ranks."""
 
-import math
 import os
 import pickle
 import re
 import time
 import warnings
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import KW_ONLY, asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -74,12 +71,6 @@ class Progress:
         elif self.n_finite_in_a_row % _STEPS_TO_DOUBLE_SCALE == 0:
             self.loss_scale = min(2 * self.loss_scale, 65_536.0)
 
-    def has_stalled(self, loss: float, epoch: int, patience: int, min_delta: float) -> bool:
-        """A resumed run may judge an epoch again, which changes nothing."""
-        if loss < (math.inf if self.gain_loss is None else self.gain_loss - min_delta):
-            self.gain_loss, self.gain_epoch = loss, epoch
-        return epoch - self.gain_epoch >= patience
-
     def is_spike(self, loss: float, factor: float, warmup_iters: int) -> bool:
         """Add a step's loss to the moving averages, and say whether the fast one has jumped."""
         self.fast_loss = loss if self.fast_loss is None else _FAST * self.fast_loss + (1 - _FAST) * loss
@@ -88,111 +79,148 @@ class Progress:
         return self.iter >= warmup_iters + _SPIKE_GRACE_STEPS and self.fast_loss > factor * self.best_slow_loss
 
 
+@dataclass
 class Checkpoints:
-    """Every rank must call each method together."""
+    """When a run saves, which checkpoints it keeps, and how it goes back to one. Every rank must do those together."""
 
-    def __init__(self, folder: Path, ranks: Ranks) -> None:
-        self._folder, self._ranks = folder, ranks
+    folder: Path
+    ranks: Ranks
+    tensors: dict[str, Any]  # live ones
+    _: KW_ONLY
+    save_interval: int
+    step_save_iters: int
+    save_minutes: float | None
+    keep_checkpoints: int
+    spike_factor: float | None
+    max_rollbacks: int
+    _saved_step: int | None = None
+    _saved_at: float = field(default_factory=time.monotonic)
 
-    def steps(self) -> list[int]:
-        return self._ranks.on_main(lambda: saved_steps(self._folder))
+    def is_scheduled(self, step: int) -> bool:
+        return step == 0 or any(n and step % n == 0 for n in (self.save_interval, self.step_save_iters))
 
-    def save(self, tensors: dict[str, Any], progress: Progress, permanent: bool) -> None:
-        path = self._path(progress.iter)
-        draft = draft_of(path)
+    def is_overdue(self) -> bool:
+        return self.save_minutes is not None and time.monotonic() - self._saved_at > 60 * self.save_minutes
 
-        def start() -> None:
-            for leftover in self._folder.glob(".iter_*"):
-                remove(leftover)
-            draft.mkdir(parents=True)
-
-        def finish(hashes: dict[str, str]) -> None:
-            _write_state(draft, progress, permanent, hashes)
-            publish(draft, path)
-
-        try:
-            self._ranks.on_main(start)
-            with _quiet():
-                writer = dcp.FileSystemWriter(draft, thread_count=_n_threads())
-                dcp.save(tensors, storage_writer=writer, process_group=self._ranks.control)
-            hashes = self._hash(draft, self._ranks.on_main(lambda: sorted(os.listdir(draft))))
-            self._ranks.on_main(lambda: finish(hashes))
-        except (dcp.CheckpointException, OSError) as error:
-            self._ranks.on_main(lambda: remove(draft))
-            raise UserError(
-                f"Can't write the checkpoint {path}: {_cause(error)}. Earlier checkpoints are intact. "
-                "If the disk is full, free some space; then run the same command again."
-            ) from None
-
-    def update(self, progress: Progress) -> None:
-        """For a step whose tensors are saved already."""
-
-        def rewrite() -> None:
-            state = read_json(self._path(progress.iter) / _STATE)
-            _write_state(self._path(progress.iter), progress, state["permanent"], state["files"])
-
-        self._ranks.on_main(rewrite)
-
-    def rotate(self, keep: int, protected: int | None) -> None:
-        """Delete all but the newest `keep`, the permanent ones, and that of step `protected`."""
-
-        def delete_old() -> None:
-            for step in saved_steps(self._folder)[:-keep]:
-                state = _read_state(self._path(step))
-                if step != protected and state and not state["permanent"]:
-                    self._delete(step)
-
-        self._ranks.on_main(delete_old)
-
-    def delete_after(self, last_kept: int) -> None:
-        for step in self.steps():
-            if step > last_kept:
-                self._ranks.on_main(partial(self._delete, step))
-
-    def load_newest(self, tensors: dict[str, Any], steps: list[int], set_aside: bool = True) -> Progress:
-        """Fill `tensors` in place from the last of `steps` that is whole."""
-        damaged = []
-        for step in reversed(steps):
-            path = self._path(step)
-            state = self._ranks.on_main(partial(_read_state, path))
-            if state and self._hash(path, list(state["files"])) == state["files"]:
-                break
-            self._ranks.say(f"warning: the checkpoint {path} is damaged; falling back to the one before")
-            damaged.append(path)
+    def save(self, progress: Progress) -> None:
+        step, path = progress.iter, _path(self.folder, progress.iter)
+        if step == self._saved_step:  # its tensors are there already
+            self.ranks.on_main(partial(_update_progress, path, progress))
         else:
+            is_permanent = bool(step and self.step_save_iters and step % self.step_save_iters == 0)
+            write_checkpoint(self.folder, self.tensors, progress, is_permanent, self.ranks)
+        self.ranks.on_main(self._delete_old)
+        self._saved_step, self._saved_at = step, time.monotonic()
+
+    def restore(self, steps: list[int] | None = None, set_aside: bool = True) -> Progress:
+        steps = steps or self.ranks.on_main(partial(saved_steps, self.folder))
+        progress = load_newest(self.folder, steps, self.tensors, self.ranks, set_aside)
+        self._saved_step = progress.iter
+        return progress
+
+    def roll_back(self, spiked: Progress) -> Progress:
+        """Only checkpoints scheduled by step count: those by clock or signal differ from one run to the next."""
+        if len(spiked.rollbacks) >= self.max_rollbacks:
             raise UserError(
-                f"No checkpoint in {self._folder} is whole. Restore one from a copy, or start again with a new "
-                "out_dir or --overwrite=True."
+                f"The loss spiked at step {spiked.iter - 1}, after {len(spiked.rollbacks)} rollbacks. Raise "
+                "max_rollbacks to go on, or start a run with a lower learning_rate."
             )
-        self._ranks.on_main(lambda: _require_only_tensors(path))
-        try:
-            with _quiet():
-                dcp.load(tensors, checkpoint_id=path, process_group=self._ranks.control)
-        except dcp.CheckpointException as error:
-            raise UserError(
-                f"The checkpoint {path} doesn't fit this model: {_cause(error)}. Use its settings."
-            ) from None
-        for bad in damaged if set_aside else []:
-            self._ranks.on_main(partial(publish, bad, bad.with_suffix(".damaged")))
-        return checked(Progress, state["progress"], path / _STATE)
+        restored = self.restore(self.ranks.on_main(self._scheduled_steps))
+        rollbacks = [*spiked.rollbacks, [spiked.iter, restored.iter]]
+        progress = replace(restored, rollbacks=rollbacks, best_loss=spiked.best_loss, best_iter=spiked.best_iter)
+        self.ranks.on_main(partial(self._delete_after, restored.iter))
+        self.save(progress)
+        return progress
 
-    def _path(self, step: int) -> Path:
-        return self._folder / f"iter_{step:08d}"
+    def _scheduled_steps(self) -> list[int]:
+        return [step for step in saved_steps(self.folder) if self.is_scheduled(step)]
 
-    def _delete(self, step: int) -> None:
-        path = self._path(step)
-        remove(draft_of(path))
-        remove(path.rename(draft_of(path)))  # renamed first, so that half of one is never left
+    def _delete_old(self) -> None:
+        """All but the newest `keep_checkpoints`, the permanent ones, and the one that a spike would go back to."""
+        protected = max(self._scheduled_steps(), default=None) if self.spike_factor else None
+        for step in saved_steps(self.folder)[: -self.keep_checkpoints]:
+            state = _read_state(_path(self.folder, step))
+            if step != protected and state and not state["permanent"]:
+                _delete(_path(self.folder, step))
 
-    def _hash(self, path: Path, names: list[str]) -> dict[str, str]:
-        """Ranks share the files, and so do each rank's threads."""
+    def _delete_after(self, last_kept: int) -> None:
+        for step in saved_steps(self.folder):
+            if step > last_kept:
+                _delete(_path(self.folder, step))
 
-        def digest(name: str) -> tuple[str, str]:
-            return name, hash_file(path / name) if (path / name).exists() else ""
 
-        with ThreadPoolExecutor(_n_threads()) as pool:
-            shares = self._ranks.each(lambda: list(pool.map(digest, names[self._ranks.rank :: self._ranks.size])))
-        return dict(sorted(funcy.cat(shares)))
+def write_checkpoint(folder: Path, tensors: dict[str, Any], progress: Progress, permanent: bool, ranks: Ranks) -> None:
+    path = _path(folder, progress.iter)
+    draft = draft_of(path)
+
+    def start() -> None:
+        for leftover in folder.glob(".iter_*"):
+            remove(leftover)
+        draft.mkdir(parents=True)
+
+    def finish(hashes: dict[str, str]) -> None:
+        _write_state(draft, progress, permanent, hashes)
+        publish(draft, path)
+
+    try:
+        ranks.on_main(start)
+        writer = dcp.FileSystemWriter(draft, thread_count=_n_threads())
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # that there is only one process
+            dcp.save(tensors, storage_writer=writer, process_group=ranks.control)
+        hashes = _hash(draft, ranks.on_main(lambda: sorted(os.listdir(draft))), ranks)
+        ranks.on_main(lambda: finish(hashes))
+    except (dcp.CheckpointException, OSError) as error:
+        ranks.on_main(lambda: remove(draft))
+        raise UserError(
+            f"Can't write the checkpoint {path}: {_cause(error)}. Earlier checkpoints are intact. "
+            "If the disk is full, free some space; then run the same command again."
+        ) from None
+
+
+def load_newest(folder: Path, steps: list[int], tensors: dict[str, Any], ranks: Ranks, set_aside: bool) -> Progress:
+    """Fill `tensors` in place from the last of `steps` that is whole."""
+    damaged = []
+    for step in reversed(steps):
+        path = _path(folder, step)
+        state = ranks.on_main(partial(_read_state, path))
+        if state and _hash(path, list(state["files"]), ranks) == state["files"]:
+            break
+        ranks.say(f"warning: the checkpoint {path} is damaged; falling back to the one before")
+        damaged.append(path)
+    else:
+        raise UserError(
+            f"No checkpoint in {folder} is whole. Restore one from a copy, or start again with a new "
+            "out_dir or --overwrite=True."
+        )
+    ranks.on_main(lambda: _require_only_tensors(path))
+    try:
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # that there is only one process
+            dcp.load(tensors, checkpoint_id=path, process_group=ranks.control)
+    except dcp.CheckpointException as error:
+        raise UserError(f"The checkpoint {path} doesn't fit this model: {_cause(error)}. Use its settings.") from None
+    for bad in damaged if set_aside else []:
+        ranks.on_main(partial(publish, bad, bad.with_suffix(".damaged")))
+    return checked(Progress, state["progress"], path / _STATE)
+
+
+def _path(folder: Path, step: int) -> Path:
+    return folder / f"iter_{step:08d}"
+
+
+def _delete(path: Path) -> None:
+    remove(draft_of(path))
+    remove(path.rename(draft_of(path)))  # renamed first, so that half of one is never left
+
+
+def _hash(path: Path, names: list[str], ranks: Ranks) -> dict[str, str]:
+    """Ranks share the files, and so do each rank's threads."""
+
+    def digest(name: str) -> tuple[str, str]:
+        return name, hash_file(path / name) if (path / name).exists() else ""
+
+    with ThreadPoolExecutor(_n_threads()) as pool:
+        shares = ranks.each(lambda: list(pool.map(digest, names[ranks.rank :: ranks.size])))
+    return dict(sorted(funcy.cat(shares)))
 
 
 def _n_threads() -> int:
@@ -206,6 +234,11 @@ def saved_steps(folder: Path) -> list[int]:
 def _write_state(path: Path, progress: Progress, permanent: bool, hashes: dict[str, str]) -> None:
     state = {"format": _FORMAT, "progress": asdict(progress), "permanent": permanent, "files": hashes}
     write_json(path / _STATE, state | {"checksum": fingerprint(state)})
+
+
+def _update_progress(path: Path, progress: Progress) -> None:
+    state = read_json(path / _STATE)
+    _write_state(path, progress, state["permanent"], state["files"])
 
 
 def _read_state(path: Path) -> dict[str, Any] | None:
@@ -236,66 +269,3 @@ def _cause(error: BaseException) -> str:
     if isinstance(error, dcp.CheckpointException):
         error = next(iter(error.failures.values()))[0]
     return str(error.__context__ if isinstance(error.__context__, OSError) else error)
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is disabled")  # one process is meant
-        yield
-
-
-@dataclass
-class Saver:
-    """When a run saves, which checkpoints it keeps, and how it goes back to one. Every rank must do those together."""
-
-    checkpoints: Checkpoints
-    tensors: dict[str, Any]  # live ones
-    _: KW_ONLY
-    save_interval: int
-    step_save_iters: int
-    save_minutes: float | None
-    keep_checkpoints: int
-    spike_factor: float | None
-    max_rollbacks: int
-    _saved_step: int | None = None
-    _saved_at: float = field(default_factory=time.monotonic)
-
-    def is_scheduled(self, step: int) -> bool:
-        return step == 0 or any(n and step % n == 0 for n in (self.save_interval, self.step_save_iters))
-
-    def is_overdue(self) -> bool:
-        return self.save_minutes is not None and time.monotonic() - self._saved_at > 60 * self.save_minutes
-
-    def save(self, progress: Progress) -> None:
-        step = progress.iter
-        if step == self._saved_step:
-            self.checkpoints.update(progress)
-        else:
-            is_permanent = bool(step and self.step_save_iters and step % self.step_save_iters == 0)
-            self.checkpoints.save(self.tensors, progress, is_permanent)
-        rollback_step = max(self._scheduled_steps(), default=None) if self.spike_factor else None
-        self.checkpoints.rotate(self.keep_checkpoints, protected=rollback_step)
-        self._saved_step, self._saved_at = step, time.monotonic()
-
-    def restore(self, steps: list[int] | None = None, set_aside: bool = True) -> Progress:
-        progress = self.checkpoints.load_newest(self.tensors, steps or self.checkpoints.steps(), set_aside)
-        self._saved_step = progress.iter
-        return progress
-
-    def roll_back(self, spiked: Progress) -> Progress:
-        """Only checkpoints scheduled by step count: those by clock or signal differ from one run to the next."""
-        if len(spiked.rollbacks) >= self.max_rollbacks:
-            raise UserError(
-                f"The loss spiked at step {spiked.iter - 1}, after {len(spiked.rollbacks)} rollbacks. Raise "
-                "max_rollbacks to go on, or start a run with a lower learning_rate."
-            )
-        restored = self.restore(self._scheduled_steps())
-        rollbacks = [*spiked.rollbacks, [spiked.iter, restored.iter]]
-        progress = replace(restored, rollbacks=rollbacks, best_loss=spiked.best_loss, best_iter=spiked.best_iter)
-        self.checkpoints.delete_after(restored.iter)
-        self.save(progress)
-        return progress
-
-    def _scheduled_steps(self) -> list[int]:
-        return [step for step in self.checkpoints.steps() if self.is_scheduled(step)]

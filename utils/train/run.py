@@ -14,7 +14,7 @@ import torch
 
 from ..errors import UserError
 from . import hardware
-from .checkpoints import Progress, Saver
+from .checkpoints import Checkpoints, Progress
 from .folder import STOP_NOTE
 from .optimizer import Optimizer
 from .parallel import ParallelModel
@@ -40,7 +40,7 @@ class Run:
     model: ParallelModel
     optimizer: Optimizer | None  # None: the run only evaluates
     validation: Validation
-    saver: Saver
+    checkpoints: Checkpoints
     recorder: Recorder
     signals: StopSignals
     _: KW_ONLY
@@ -56,14 +56,14 @@ class Run:
     def steps(self, measure: Measure) -> Iterator[Step]:
         """Yield the steps that are left. The caller runs each one's micro-batches, then calls its `update`."""
         if self.recorder.resumes:
-            self._progress = self.saver.restore(set_aside=self.optimizer is not None)
+            self._progress = self.checkpoints.restore(set_aside=self.optimizer is not None)
             self.ranks.say(f"resuming from step {self._progress.iter}")
         if self.optimizer is None:
             self._evaluate_only(measure)
             return
         self.recorder.begin(self._progress.iter)
         if self.spike_factor and not self.recorder.resumes:
-            self.saver.save(self._progress)  # something to roll back to
+            self.checkpoints.save(self._progress)  # something to roll back to
         self._measure_best_again(measure)
         yield from self._train(measure)
         self._finish(measure)
@@ -108,7 +108,7 @@ class Run:
             yield
         except Interrupted:
             if self.recorder.has_begun and self.optimizer and self._progress.iter:
-                self.saver.save(self._progress)
+                self.checkpoints.save(self._progress)
             raise
 
     def _train(self, measure: Measure) -> Iterator[Step]:
@@ -153,7 +153,7 @@ class Run:
             self.model,
             self.optimizer,
             speed,
-            lambda: self.signals.requests() | {"save": self.saver.is_overdue()},
+            lambda: self.signals.requests() | {"save": self.checkpoints.is_overdue()},
         )
 
     def _after(self, step: Step) -> None:
@@ -169,14 +169,14 @@ class Run:
         if progress.n_skipped_in_a_row >= _MAX_SKIPPED_IN_A_ROW:
             raise UserError(f"{progress.n_skipped_in_a_row} steps in a row weren't finite. {_IF_NOT_FINITE}")
         if self._is_spike(step):
-            self._progress = self.saver.roll_back(progress)
+            self._progress = self.checkpoints.roll_back(progress)
             self.recorder.rewind(self._progress.iter)
             self.ranks.say(
                 f"warning: the loss spiked at step {step.iter}. Rolled back to step {self._progress.iter}, skipped the "
                 "data in between, and halved the learning rate."
             )
-        elif "save" in step.requests or self.saver.is_scheduled(progress.iter):
-            self.saver.save(progress)
+        elif "save" in step.requests or self.checkpoints.is_scheduled(progress.iter):
+            self.checkpoints.save(progress)
         if progress.iter % _GC_INTERVAL == 0:
             gc.collect()
         self.signals.stop_if_among(step.requests)
@@ -210,13 +210,13 @@ class Run:
         if is_stale and self.ranks.on_main(best.exists):
             self.model.load(self.task.model.read(best), with_frozen=False)
             loss = self.validation.judging_loss(measure)
-            self._progress = replace(self.saver.restore(), best_loss=loss, n_judging_rows=n_rows)
+            self._progress = replace(self.checkpoints.restore(), best_loss=loss, n_judging_rows=n_rows)
 
     def _finish(self, measure: Measure) -> None:
         progress, best = self._progress, self.recorder.folder.path / "best"
-        self.saver.save(progress)  # first: the last validation can take longer than a job has left
+        self.checkpoints.save(progress)  # first: the last validation can take longer than a job has left
         row = self.recorder.evaluation if self._has_stalled else self._evaluate(measure)
-        self.saver.save(progress)  # only what that has added to the progress
+        self.checkpoints.save(progress)  # only what that has added to the progress
         if row:
             self.recorder.log({"iter": progress.iter, **row})
         if self._has_stalled:

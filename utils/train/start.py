@@ -15,7 +15,7 @@ from ..errors import UserError
 from ..files import sole_writer
 from ..settings import Config
 from . import hardware
-from .checkpoints import Checkpoints, Saver
+from .checkpoints import Checkpoints, load_newest, saved_steps
 from .folder import FORMAT, RunFolder, RunRecord, is_restart, shipped_configs
 from .optimizer import MakeOptimizer, Muon, Optimizer, adamw
 from .parallel import ParallelModel, compiles, unsharded_weights
@@ -66,8 +66,8 @@ def start_run(config: Config, ranks: Ranks, task: Task) -> Iterator[Run]:
             subset_size=config.eval_iters and config.eval_iters * per_step,
             is_full=plan.validates_fully,
         )
-        saver = config.call(Saver, Checkpoints(folder / "checkpoints", ranks), tensors)
-        run = config.call(Run, task, plan, ranks, model, optimizer, validation, saver, recorder, signals)
+        checkpoints = config.call(Checkpoints, folder / "checkpoints", ranks, tensors)
+        run = config.call(Run, task, plan, ranks, model, optimizer, validation, checkpoints, recorder, signals)
         with run.recording():
             yield run
 
@@ -190,10 +190,11 @@ def _optimizer_maker(
 
 
 def _preload_optimizer(optimizer: Optimizer, model_folder: Path, ranks: Ranks) -> None:
-    earlier = Checkpoints(model_folder.parent / "checkpoints", ranks)
-    if model_folder.name != "model" or not earlier.steps():
+    earlier = model_folder.parent / "checkpoints"
+    steps = ranks.on_main(partial(saved_steps, earlier))
+    if model_folder.name != "model" or not steps:
         raise UserError(f"preload_optimizer needs a finished run with its checkpoints, and {model_folder} is of none.")
-    earlier.load_newest({"optimizer": optimizer.state()}, earlier.steps()[-1:], set_aside=False)
+    load_newest(earlier, steps[-1:], {"optimizer": optimizer.state()}, ranks, set_aside=False)
 
 
 def _rehearse(model: ParallelModel, optimizer: Optimizer, data: TaskData, with_largest_batch: bool) -> None:

@@ -57,12 +57,13 @@ class Validation:
         return True
 
     def has_stalled(self, row: Mapping[str, float], progress: Progress, epoch: int) -> bool:
-        """Ask at an epoch's end."""
+        """Ask at an epoch's end. A resumed run may judge an epoch again, which changes nothing."""
         if not self.early_stopping_patience:
             return False
-        return progress.has_stalled(
-            self._loss(row, "full_val"), epoch, self.early_stopping_patience, self.early_stopping_min_delta
-        )
+        loss = self._loss(row, "full_val")
+        if loss < (math.inf if progress.gain_loss is None else progress.gain_loss - self.early_stopping_min_delta):
+            progress.gain_loss, progress.gain_epoch = loss, epoch
+        return epoch - progress.gain_epoch >= self.early_stopping_patience
 
     def full(self, measure: Measure, subset: Mapping[str, float]) -> dict[str, float]:
         """`subset` is the subset's row for these weights, if there is one: it may have read every row."""
