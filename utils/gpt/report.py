@@ -93,7 +93,7 @@ def judge_of(reward: list[str] | None) -> _Judge | None:
 
 def write_report(run: Run, trial: Trial, with_before: bool = False) -> None:
     """`with_before` also samples the starting model, and the trial's judge then compares the two."""
-    folder, preloaded = run.recorder.folder.path, run.task.preloaded
+    folder, preloaded = run.recorder.folder, run.task.preloaded
     start = own_copy(folder) or (preloaded.path if preloaded else None)
     run.ranks.on_main(partial(_write, folder, start, trial, with_before, run.ranks.device))
 

@@ -62,7 +62,7 @@ class RunRecord:
 
 
 class RunFolder:
-    """Used by the main rank alone. Only `begin` and `write_summary` change anything."""
+    """Used by the main rank alone. Only `begin` changes anything."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -121,9 +121,6 @@ class RunFolder:
             remove(self.path / name)
         write_json(self.path / "config.json", {"format": FORMAT, **settings, "run": asdict(record)})
         write_json(self.path / "environment.json", {"format": 1, **environment})
-
-    def write_summary(self, summary: dict[str, Any]) -> None:
-        write_json(self.path / "summary.json", {"format": 1, **summary})
 
     def _has_checkpoint(self) -> bool:
         return bool(saved_steps(self.path / "checkpoints"))

@@ -204,7 +204,7 @@ class Run:
 
     def _measure_best_again(self, measure: Measure) -> None:
         """If eval_iters has changed, the loss to beat is one of other rows."""
-        best, n_rows = self.recorder.folder.path / "best", self.validation.n_judging_rows
+        best, n_rows = self.recorder.folder / "best", self.validation.n_judging_rows
         is_stale = self._progress.best_loss is not None and self._progress.n_judging_rows != n_rows
         self._progress.n_judging_rows = None if is_stale else n_rows
         if is_stale and self.ranks.on_main(best.exists):
@@ -213,7 +213,7 @@ class Run:
             self._progress = replace(self.checkpoints.restore(), best_loss=loss, n_judging_rows=n_rows)
 
     def _finish(self, measure: Measure) -> None:
-        progress, best = self._progress, self.recorder.folder.path / "best"
+        progress, best = self._progress, self.recorder.folder / "best"
         self.checkpoints.save(progress)  # first: the last validation can take longer than a job has left
         row = self.recorder.evaluation if self._has_stalled else self._evaluate(measure)
         self.checkpoints.save(progress)  # only what that has added to the progress
@@ -246,7 +246,7 @@ class Run:
 
     @property
     def _stop_note(self) -> Path:
-        return self.recorder.folder.path / STOP_NOTE
+        return self.recorder.folder / STOP_NOTE
 
     def _record_interruption(self) -> None:
         self.recorder.end("interrupted", self._progress, self._epochs)

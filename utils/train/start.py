@@ -11,17 +11,17 @@ import torch
 from torch import nn
 
 from .. import hub
-from ..errors import UserError
+from ..errors import UserError, require
 from ..files import sole_writer
 from ..settings import Config
 from . import hardware
 from .checkpoints import Checkpoints, load_newest, saved_steps
-from .folder import FORMAT, RunFolder, RunRecord, is_restart, shipped_configs
+from .folder import FORMAT, RunFolder, RunRecord, shipped_configs
 from .optimizer import MakeOptimizer, Muon, Optimizer, adamw
 from .parallel import ParallelModel, compiles, unsharded_weights
 from .plan import Plan, make_plan
 from .ranks import Ranks, StopSignals
-from .recorder import Logger, Recorder
+from .recorder import Recorder
 from .run import Run
 from .task import Task, TaskData
 from .validation import Validation
@@ -153,27 +153,9 @@ def _resume_or_start(config: Config, ranks: Ranks, task: Task, plan: Plan) -> Re
         record = replace(record, decay_iters=record.n_steps)
     plain = {name: value for name, value in plan.identity.items() if not isinstance(value, dict)}
     settled = {name: plain.get(name, value) for name, value in config.items()}
-    logger = config.call(Logger, folder.path, plan.n_steps)
-    start_wandb = partial(
-        logger.start_wandb,
-        project=config.wandb_project,
-        name=config.wandb_run_name or folder.path.name,
-        folder=Path(config.wandb_dir or folder.path),
-        run_id=record.id,
-        settings=settled,
-        is_needed=not resumed and not is_restart(),
-    )
-    return Recorder(
-        ranks=ranks,
-        folder=folder,
-        record=record,
-        resumes=resumed is not None,
-        settings=settled,
-        logger=logger,
-        start_wandb=start_wandb if config.wandb_log else None,
-        model=task.model,
-        preloaded=None if config.eval_only else task.preloaded,
-    )
+    if config.tensorboard_log:
+        require("tensorboard", "tensorboard_log")
+    return config.call(Recorder, folder.path, ranks, task, record, resumed is not None, settled)
 
 
 def _optimizer_maker(
