@@ -16,6 +16,7 @@ from datetime import timedelta
 from types import FrameType
 from typing import Any, TextIO, TypeVar
 
+import funcy
 import torch
 import torch.distributed as dist
 
@@ -63,15 +64,8 @@ class Ranks:
         if self.is_main:
             print(message, file=file, flush=True)
 
-    def sum(self, values: list[float]) -> list[float]:
-        if self.size == 1:
-            return values
-        total = torch.tensor(values, dtype=torch.float64)
-        dist.all_reduce(total, group=self.control)
-        return total.tolist()
-
     def sum_on_device(self, values: torch.Tensor) -> torch.Tensor:
-        """In place. Unlike `sum`, this doesn't wait for a GPU."""
+        """In place. Unlike `gather`, this doesn't wait for a GPU."""
         if self.size > 1:
             dist.all_reduce(values)
         return values
@@ -298,9 +292,8 @@ class StopSignals:
 
     def stop_if_asked(self, ranks: Ranks) -> None:
         """For long work outside a step. Every rank must call this together."""
-        own = self.requests()
-        counts = ranks.sum([float(has_had) for has_had in own.values()])
-        self.stop_if_among([name for name, count in zip(own, counts, strict=True) if count])
+        own = funcy.compact(self.requests())
+        self.stop_if_among(funcy.merge(*ranks.gather(own)))
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         is_repeat = number in self._received

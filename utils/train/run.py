@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,7 +22,7 @@ from .parallel import ParallelModel
 from .plan import Plan
 from .ranks import LOST_PEER, Interrupted, Ranks, StopSignals
 from .recorder import Recorder
-from .step import Prefetcher, Speed, Step
+from .step import Speed, Step, prefetched
 from .task import Task
 from .validation import Measure, Validation
 
@@ -115,7 +116,7 @@ class Run:
         n_steps, train = self.plan.n_steps, self.task.data.train
         speed = Speed(self.ranks, hardware.peak_flops(hardware.device_name(self.ranks.device), self.plan.dtype))
         indices = self.plan.micro_batches(train, self._progress.data_step)  # a rollback keeps its place in the data
-        prefetcher = self._cleanup.enter_context(closing(Prefetcher(train, indices, self.model)))
+        batches = self._cleanup.enter_context(closing(prefetched(train, indices, self.ranks.device)))
         started, n_made = 0.0, 0
         while (now := self._progress.iter) < n_steps:
             row = self._evaluate(measure)
@@ -124,7 +125,7 @@ class Run:
             is_logged = bool(row) or now % self.log_interval == 0 or now == n_steps - 1
             step_started = time.perf_counter()
             started = started or step_started  # the first validation says nothing of the time that is left
-            step = self._next_step(prefetcher, speed, is_logged)
+            step = self._next_step(batches, speed, is_logged)
             yield step
             speed.seconds += time.perf_counter() - step_started
             n_made += 1
@@ -134,7 +135,7 @@ class Run:
                 self.recorder.log(row, seconds_left)
             self._after(step)
 
-    def _next_step(self, prefetcher: Prefetcher, speed: Speed, is_logged: bool) -> Step:
+    def _next_step(self, batches: Iterator[tuple[Any, bool]], speed: Speed, is_logged: bool) -> Step:
         assert self.optimizer
         progress, schedule, device = self._progress, self.plan.schedule, self.ranks.device
         # Dropout's random state is a function of the step, so there is none to store.
@@ -149,7 +150,7 @@ class Run:
             {part: own.rate(progress.iter) * progress.lr_factor for part, own in by_part.items()},
             progress.loss_scale if self.plan.dtype == "float16" else 1.0,
             self.debug_gradients and is_logged,
-            prefetcher,
+            batches,
             self.model,
             self.optimizer,
             speed,

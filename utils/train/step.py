@@ -3,9 +3,8 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -61,12 +60,6 @@ class Speed:
         self._ranks, self._peak_flops = ranks, peak_flops
         self.seconds = self.waiting = self.n_positions = self.flops = 0.0
 
-    @contextmanager
-    def waiting_for_data(self) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self.waiting += time.perf_counter() - start
-
     def report(self) -> dict[str, float]:
         ranks, own = self._ranks, [self.seconds, self.waiting, self.n_positions, self.flops]
         self.seconds = self.waiting = self.n_positions = self.flops = 0.0
@@ -83,30 +76,25 @@ class Speed:
         }
 
 
-class Prefetcher:
-    """Builds the coming micro-batches in a thread, while the device works on this one. `indices` never ends."""
+def prefetched(
+    examples: ExampleSource, indices: Iterator[BatchIndices], device: torch.device
+) -> Generator[tuple[Any, bool], None, None]:
+    """Each micro-batch, on the device, and whether it is a step's last. A thread builds the coming ones meanwhile."""
 
-    def __init__(self, examples: ExampleSource, indices: Iterator[BatchIndices], model: ParallelModel) -> None:
-        self._examples, self._indices = examples, indices
-        self._flops, self._device = model.module.flops, model.ranks.device
-        self._pool = ThreadPoolExecutor(1)
-        self._coming = deque(self._pool.submit(self._build, next(indices)) for _ in range(_BATCHES_AHEAD))
+    def build(one: BatchIndices) -> tuple[Any, bool]:
+        batch = examples.batch(one.examples, one.epoch)
+        if device.type == "cuda":
+            with torch.cuda.device(device):  # a new thread would claim GPU 0
+                batch = batch.pinned()
+        return batch, one.is_last
 
-    def take(self) -> tuple[Any, float, bool]:
-        """The next batch, on the device; its FLOPs; and whether it is a step's last."""
-        batch, flops, is_last = self._coming.popleft().result()
-        batch = batch.to(self._device)
-        self._coming.append(self._pool.submit(self._build, next(self._indices)))
-        return batch, flops, is_last
-
-    def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
-
-    def _build(self, indices: BatchIndices) -> tuple[Any, float, bool]:
-        batch = self._examples.batch(indices.examples, indices.epoch)
-        is_cuda = self._device.type == "cuda"
-        with torch.cuda.device(self._device) if is_cuda else nullcontext():  # a new thread would claim GPU 0
-            return batch.pinned() if is_cuda else batch, self._flops(batch), indices.is_last
+    with ThreadPoolExecutor(1) as pool:
+        coming = deque(pool.submit(build, next(indices)) for _ in range(_BATCHES_AHEAD))
+        while True:  # `indices` never ends
+            batch, is_last = coming.popleft().result()
+            batch = batch.to(device)
+            coming.append(pool.submit(build, next(indices)))
+            yield batch, is_last
 
 
 @dataclass
@@ -116,7 +104,7 @@ class Step:
     _part_rates: dict[str, float]
     _loss_scale: float
     _debug_gradients: bool
-    _prefetcher: Prefetcher
+    _batches: Iterator[tuple[Any, bool]]  # of this step and the later ones
     _model: ParallelModel
     _optimizer: Optimizer
     _speed: Speed
@@ -132,15 +120,13 @@ class Step:
 
     def inputs(self) -> Iterator[Any]:
         """The step's batches, for a trainer that makes others of them. It gives those to `micro_batches`."""
-        return (batch for batch, _, _ in self._prefetched())
+        return (batch for batch, _ in self._own_batches())
 
     def micro_batches(self, made: Sequence[Any] | None = None) -> Iterator[Any]:
-        batches = self._prefetched()
-        if made is not None:
-            batches = ((batch, self._model.module.flops(batch), batch is made[-1]) for batch in made)
-        for batch, flops, is_last in batches:
+        batches = self._own_batches() if made is None else ((batch, batch is made[-1]) for batch in made)
+        for batch, is_last in batches:
             self._speed.n_positions += batch.n_positions if batch.n_targets else 0
-            self._speed.flops += flops
+            self._speed.flops += self._model.module.flops(batch)
             self._sums.add({"_counts": Mean(batch.n_targets, batch.n_cropped)})  # two sums, and never divided
             with self._model.gradient_sync(enabled=is_last):
                 yield batch
@@ -182,9 +168,10 @@ class Step:
         self.metrics = divide(sums, "train") | {"lr": self.learning_rate} | scaled
         self.metrics |= {f"lr/{part}": rate for part, rate in self._part_rates.items()}
 
-    def _prefetched(self) -> Iterator[tuple[Any, float, bool]]:
+    def _own_batches(self) -> Iterator[tuple[Any, bool]]:
         is_last = False
         while not is_last:
-            with self._speed.waiting_for_data():
-                batch, flops, is_last = self._prefetcher.take()
-            yield batch, flops, is_last
+            started = time.perf_counter()
+            batch, is_last = next(self._batches)
+            self._speed.waiting += time.perf_counter() - started
+            yield batch, is_last

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import funcy
 import numpy as np
 
 from ..data.order import shuffled
@@ -36,7 +35,7 @@ class Validation:
         is_full = self.is_full and (is_end or ends_epoch)
         if not (is_end or is_full or (self.eval_interval and step % self.eval_interval == 0)):
             return {}
-        row = self._subset(measure)
+        row = self._of_each_set(measure, "", self.subset_size)
         return row | self.full(measure, row) if is_full else row
 
     @property
@@ -67,12 +66,10 @@ class Validation:
 
     def full(self, measure: Measure, subset: Mapping[str, float]) -> dict[str, float]:
         """`subset` is the subset's row for these weights, if there is one: it may have read every row."""
-        row: dict[str, float] = {}
         if subset and len(self.task.data.val["val"]) <= (self.subset_size or math.inf):
             row = {f"full_{name}": value for name, value in subset.items()}
         else:
-            for prefix, val in funcy.select_values(len, dict(self.task.data.val)).items():
-                row |= self._losses(measure, val, f"full_{prefix}", None)
+            row = self._of_each_set(measure, "full_", None)
         for prefix, (examples, per_batch, judge) in self.task.data.benchmarks.items():
             row |= self._means(lambda batch, judge=judge: judge(self.model(batch), batch), examples, prefix, per_batch)  # type: ignore[misc]
         return row
@@ -80,9 +77,12 @@ class Validation:
     def _loss(self, row: Mapping[str, float], prefix: str) -> float:
         return -row.get(f"{prefix}/reward", math.nan) if self.task.is_online else row.get(f"{prefix}/loss", math.nan)
 
-    def _subset(self, measure: Measure) -> dict[str, float]:
-        sets = funcy.select_values(len, dict(self.task.data.val))
-        return funcy.merge({}, *(self._losses(measure, val, prefix, self.subset_size) for prefix, val in sets.items()))
+    def _of_each_set(self, measure: Measure, prefix: str, limit: int | None) -> dict[str, float]:
+        row: dict[str, float] = {}
+        for name, val in self.task.data.val.items():
+            if len(val):
+                row |= self._losses(measure, val, prefix + name, limit)
+        return row
 
     def _losses(self, measure: Measure, val: ExampleSource, prefix: str, limit: int | None) -> dict[str, float]:
         row = self._means(measure, val, prefix, self.task.data.examples_per_batch, limit)
