@@ -218,14 +218,14 @@ runpy.run_module("train_pretrain", run_name="__main__")
 def test_of_two_exports_to_one_folder_the_second_is_refused(text):
     slow = """
 import pathlib, runpy, time
-from utils.gpt import exports
+from utils import model_files
 
-def save(*arguments, real=exports.save_tensors):
+def save(*arguments, real=model_files.save_tensors):
     pathlib.Path("waiting").touch()
     time.sleep(2)
     real(*arguments)
 
-exports.save_tensors = save
+model_files.save_tensors = save
 runpy.run_module("export", run_name="__main__")
 """
     Path("slow.py").write_text(slow)
