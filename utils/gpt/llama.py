@@ -13,9 +13,7 @@ from ..errors import UserError
 from ..files import write_json
 from ..layouts import layout_of
 from ..layouts.text import Text
-from ..model_files import (
-    StoredTensor,
-)
+from ..model_files import StoredTensor
 from . import GPTConfig
 
 _CLASSES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}

@@ -30,7 +30,7 @@ from ..train.task import Task, TaskData
 from .architecture import ARCHITECTURE_NAMES, settle_architecture
 from .loaded_model import frozen_copy, processor_for
 from .rollouts import OnlineInputs, Policy, PromptSet
-from .starting_model import no_model_to_tune, open_start, starting_model
+from .starting_model import open_start, starting_model
 
 _USUAL_TOKENS = 256
 _USUAL_SECONDS = 30
@@ -40,9 +40,9 @@ _NOT_COMPARED = ("prompts", "val_prompts", "val_fraction", "sample_batch_size", 
 
 def open_online_inputs(config: Config, ranks: Ranks, has_reference: bool) -> OnlineInputs:
     """This is as far as the settings go: each part below gets those that it names."""
-    start = config.call(open_start, config.call(find_preloaded, ranks), ranks)
-    if not (stored := start.stored):
-        raise no_model_to_tune()
+    start = config.call(open_start, config.call(find_preloaded, ranks), ranks, is_tuned=True)
+    stored = start.stored
+    assert stored
     settled = settle_architecture(config.only(ARCHITECTURE_NAMES), None, Needs(), stored.config, strict=True)
     architecture = replace(settled, dropout=0.0)
     layout = layout_of(replace(architecture, use_text_loss=False), config.call(processor_for, stored))

@@ -194,9 +194,8 @@ class RolloutMaker:
         live = {stored_name(name): weight.detach() for name, weight in model.parameters.items()}
 
         def weight_of(name: str) -> Tensor:
-            halves = [name.replace(".weight", f".lora_{half}.weight") for half in "AB"]
-            if adapter and name.endswith(".weight") and halves[0] in live:
-                return adapter.merge(*(whole(live[part]) for part in (name, *halves)))
+            if adapter and name.removesuffix(".weight") + ".lora_A.weight" in live:
+                return adapter.merge(lambda part: whole(live[part]), name)
             return whole(live[name])
 
         dtype = getattr(torch, self.run.plan.dtype)

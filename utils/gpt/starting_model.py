@@ -32,7 +32,14 @@ class Start(NamedTuple):
     weights: str | None = None  # their fingerprint
 
 
-def open_start(preloaded: Preloaded | None, ranks: Ranks, *, dry_run: bool, local_cache_dir: str | None) -> Start:
+def open_start(
+    preloaded: Preloaded | None, ranks: Ranks, is_tuned: bool, *, dry_run: bool, local_cache_dir: str | None
+) -> Start:
+    if preloaded is None and is_tuned:
+        raise UserError(
+            "Tuning needs a model to start from. Make one with: python train_pretrain.py config/pretrain_base.py, and "
+            "give its out_dir as --preload_checkpoint."
+        )
     if preloaded is None:
         return Start()
     path = preloaded.path
@@ -40,13 +47,6 @@ def open_start(preloaded: Preloaded | None, ranks: Ranks, *, dry_run: bool, loca
     if local_cache_dir and weights:
         path = ranks.on_each_node(partial(copy_to_node, path, Path(local_cache_dir), weights))
     return Start(preloaded, open_model(path), weights)
-
-
-def no_model_to_tune() -> UserError:
-    return UserError(
-        "Tuning needs a model to start from. Make one with: python train_pretrain.py config/pretrain_base.py, and "
-        "give its out_dir as --preload_checkpoint."
-    )
 
 
 def starting_model(

@@ -3,7 +3,6 @@
 No form can run code when it is read.
 """
 
-import math
 import pickle
 import re
 import tempfile
@@ -67,7 +66,7 @@ class StoredModel:
             return None
         shape, is_text_table = self.entries[name].shape, name in ("embeddings.text.weight", "heads.text.weight")
         if is_text_table and shape[0] == self.config.text_codebook_size:
-            return (math.ceil(shape[0] / 64) * 64, *shape[1:])
+            return (self.config.table_size("text"), *shape[1:])
         return shape
 
     def tensor(self, name: str) -> Tensor:
@@ -76,15 +75,11 @@ class StoredModel:
 
     def merged(self) -> "StoredModel":
         """The same function with no adapter."""
+        if not self.adapter:
+            return self
         entries = {name: entry for name, entry in self.entries.items() if not is_adapter_weight(name)}
-
-        def merge(name: str) -> Tensor:
-            assert self.adapter
-            parts = (name, *(name.replace(".weight", f".lora_{part}.weight") for part in "AB"))
-            return self.adapter.merge(*map(self.tensor, parts))
-
         for name in (name.replace(".lora_A", "") for name in self.entries if ".lora_A" in name):
-            entries[name] = entries[name]._replace(read=partial(merge, name))
+            entries[name] = entries[name]._replace(read=partial(self.adapter.merge, self.tensor, name))
         return replace(self, entries=entries, adapter=None)
 
 

@@ -25,7 +25,7 @@ from ..train.task import Task
 from . import GPTConfig
 from .architecture import ARCHITECTURE_NAMES, fitted_to_rows, settle_architecture
 from .legacy_settings import LEGACY_SETTINGS, PRETRAINING_ONLY, check_legacy_settings, refuse_unadopted
-from .starting_model import Start, no_model_to_tune, open_start, starting_model
+from .starting_model import Start, open_start, starting_model
 from .storage import StoredModel
 from .training_data import Augmentation, rule_for_long_rows, training_data
 
@@ -60,9 +60,7 @@ def open_inputs(config: Config, ranks: Ranks, paired: bool) -> Inputs:
         if name:
             ranks.say(f"note: there is no model at {name}, so this plan takes the architecture from the settings")
     else:
-        start = config.call(open_start, config.call(find_preloaded, ranks), ranks)
-        if paired and not start.stored:
-            raise no_model_to_tune()
+        start = config.call(open_start, config.call(find_preloaded, ranks), ranks, is_tuned=paired)
     stored = start.stored
 
     path, data = Path(config.data_dir).expanduser(), None

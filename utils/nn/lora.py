@@ -1,7 +1,7 @@
 """LoRA through peft, and adapters stored as peft stores them for the same model in transformers."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -69,8 +69,10 @@ class Adapter:
                 shapes |= {f"{layer}.lora_A.weight": (self.r, shape[1]), f"{layer}.lora_B.weight": (shape[0], self.r)}
         return shapes
 
-    def merge(self, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        return weight.float() + self.alpha / self.r * (b.float() @ a.float())
+    def merge(self, read: Callable[[str], Tensor], name: str) -> Tensor:
+        """The matrix of this name, with its adapter added. `read` gives any weight by its name."""
+        a, b = (read(name.replace(".weight", f".lora_{half}.weight")) for half in "AB")
+        return read(name).float() + self.alpha / self.r * (b.float() @ a.float())
 
 
 def _is_target(module: str, stated: str | list[str]) -> bool:
