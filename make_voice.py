@@ -111,7 +111,7 @@ def _run(script: str, arguments: list[str], **settings: Any) -> None:
     if status := subprocess.run([sys.executable, _HERE / script, *arguments, *flags], stdout=quiet).returncode:
         raise SystemExit(status if status > 0 else 1)
     out = Path(settings["out_dir"])
-    if script.startswith("train_") and not has_finished(out):  # it has saved on a signal, and exited 0
+    if script.startswith("train_") and not has_finished(out):  # as after a dry run
         raise SystemExit(f"The run in {out} has stopped. The same command goes on.")
 
 

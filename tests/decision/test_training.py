@@ -11,6 +11,7 @@ from nanopref import Decider
 from tests.helpers import assert_same_run, launch, metrics, read_jsonl, refused, run, snapshot, write_jsonl
 from utils.decision.calibration import Scored, measures
 from utils.decision.questions import QuestionReader
+from utils.errors import UserError
 
 
 def test_the_loss_is_the_weighted_sum_of_its_terms(decision):
@@ -111,7 +112,7 @@ def test_columns_chooses_between_two_names_and_ordered_labels_are_not_sorted_by_
     question = next(reader.with_labels_as_options(tables).read(tables))[2]
     assert (question.state, question.names, question.target) == ("red", ["high", "low"], [0, 1])
     write_jsonl(tables[0], [row | {"type": "score"} for row in rows])
-    with pytest.raises(nanopref.UserError, match="Give their order"):
+    with pytest.raises(UserError, match="Give their order"):
         reader.with_labels_as_options(tables)
 
 

@@ -8,6 +8,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import tokenizers
 
 from tests.data.reading import prepare, rows_of
 from tests.helpers import TINY, metrics, read_jsonl, refused, run, snapshot, summary, write_jsonl
@@ -69,6 +70,16 @@ def test_fixed_width_shards_are_adopted_in_place_with_just_a_manifest_and_an_ind
     assert [row.frames.tolist() for row in rows_of(data)] == [clip.tolist() for clip in clips]
     assert (bytes(rows_of(data)[3].prompt.tolist()), rows_of(data)[3].spans.tolist()) == (b"song 1", [[1, 9]])
     assert list(data.datasets) == ["bad+good"]
+
+
+def test_prompts_stay_whole_under_a_tokenizer_that_just_fills_16_bits(fixed_width):
+    folder, _ = fixed_width
+    vocabulary = {str(i): i for i in range(65_535)} | {"song": 65_535}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "0"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.save(str(folder / "tokenizer_60k.json"))
+    run("prepare_memmap.py", input=folder, pairs=True, **SIZES)
+    assert rows_of(open_data(folder, ""))[3].prompt.tolist() == [65_535, 1]
 
 
 def test_given_an_out_dir_nothing_is_written_beside_the_shards(fixed_width, tmp_path):

@@ -15,7 +15,7 @@ import numpy as np
 from ..data.batch import Streams
 from ..data.folder import Target, new_data_folder, new_manifest
 from ..data.processor import Processor
-from ..data.shards import INDEX, SUFFIXES, checksum, file_names, id_dtype, map_file
+from ..data.shards import INDEX, SUFFIXES, checksum, file_names, map_file
 from ..errors import UserError
 from ..files import read_json
 from ..text.tokenizer import Tokenizer, char_tokenizer
@@ -112,7 +112,7 @@ def adopt_fixed_width(
             assert processor.tokenizer
             is_absent = split == "val" and not data.exists() and not metas.exists()
             index, loss_starts, names = _read_metas(
-                None if is_absent else metas, layout, processor.tokenizer, draft, split
+                None if is_absent else metas, layout, processor.tokenizer, draft, split, manifest["prompt_dtype"]
             )
             rows = _map_rows(data, metas, len(index), len(streams.audio_streams), layout.t_data_memmap)
             if len(rows):
@@ -191,7 +191,7 @@ def _metas(path: Path | None, layout: FixedWidth) -> Iterator[tuple[str, int, st
 
 
 def _read_metas(
-    path: Path | None, layout: FixedWidth, tokenizer: Tokenizer, draft: Path, split: str
+    path: Path | None, layout: FixedWidth, tokenizer: Tokenizer, draft: Path, split: str, dtype: str
 ) -> tuple[np.ndarray, np.ndarray, list[str | None]]:
     """Write the prompts' ids, and return an index with their places, the loss starts, and the rows' data sets."""
     lengths, loss_starts, names = [], [], []
@@ -199,7 +199,7 @@ def _read_metas(
         for chunk in funcy.chunks(1024, _metas(path, layout)):
             prompts = tokenizer.encode_starts([prompt for prompt, _, _ in chunk])
             for ids, (_, loss_start, name) in zip(prompts, chunk, strict=True):
-                file.write(np.array(ids, id_dtype(tokenizer.size)).tobytes())
+                file.write(np.array(ids, dtype).tobytes())
                 lengths.append(len(ids))
                 loss_starts.append(loss_start)
                 names.append(name and sys.intern(str(name)))
