@@ -20,8 +20,8 @@ from utils.train.run import Run
 from utils.train.settings import *
 from utils.train.start import start_run
 from utils.train.task import Mean
-from utils.vision.answering import write_vision_report
 from utils.vision.examples import VisionBatch
+from utils.vision.report import write_vision_report
 from utils.vision.task import VisionInputs, open_vision_inputs
 
 # data and output

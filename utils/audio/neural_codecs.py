@@ -27,7 +27,7 @@ from .codec import Codec, require_real_codes, streams_of
 CODECS = ("encodec", "dac", "mimi")
 SPEECH_ENCODERS = ("wav2vec2", "hubert", "wavlm")
 # Frames in a window, and in its margins, which reach further than any convolution. Mimi's don't look ahead.
-_WINDOWS = {"mimi": (125, 8, 0), "encodec": (1000, 64, 64), "dac": (1000, 64, 64)}
+_WINDOWS = {"mimi": (50, 8, 0), "encodec": (1000, 64, 64), "dac": (1000, 64, 64)}
 _STREAMED_FRAMES = 6  # with fewer, a CPU spends its time on reading the weights
 _WITH_MEMORY = ("LSTM", "MimiTransformerModel")
 _IMPLEMENTED = {"audio_channels": 1, "normalize": False, "chunk_length_s": None}
