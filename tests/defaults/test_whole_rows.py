@@ -124,7 +124,7 @@ def test_recordings_whose_texts_cannot_be_theirs_are_refused():
     for message, row in faults.items():
         source = write_jsonl(Path("rows.jsonl"), [*sound[:2], row])
         assert message in refused("prepare_memmap.py", input=source, out_dir="data", **CODEC)
-        run("prepare_memmap.py", input=source, out_dir="data", skip_bad_rows=True, **CODEC)
+        run("prepare_memmap.py", input=source, out_dir="data", skip_bad_rows=True, **CODEC, overwrite=True)
         kept = [meta["file_name"] for meta in read_jsonl(Path("data/metas_tr.jsonl"))]
         assert kept == (names[:2] if row["text"] == "" else names[:1])
     assert "no window" in refused("prepare_memmap.py", input=write_jsonl(source, sound), window_seconds=1)
