@@ -30,7 +30,8 @@ from utils.train.validation import Validation
 
 def wait(seconds):
     pathlib.Path("waiting").touch()
-    time.sleep(seconds)
+    for _ in range(10 * seconds):  # Python notices a signal that comes just before a sleep only after it
+        time.sleep(0.1)
 
 def full(validation, measure, subset, real=Validation.full):
     return real(validation, lambda batch: wait(1) or measure(batch), {})
