@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo voice test test-gpu test-slurm test-install
+.PHONY: setup demo music voice test test-gpu test-slurm test-install
 
 setup: .venv/.installed
 
@@ -13,6 +13,10 @@ demo: .venv/.installed
 	@echo "Above, the mean reward is pitch accuracy after tuning, and the baseline's is before."
 	@echo "Clips: out/demo_clips/baseline (before) and out/demo_clips/checkpoint (after)"
 	@echo "Report: out/dpo_ipo_beta5.0/report.html"
+
+# make music, and perhaps DATA=tunes/ ARGS="--out_dir=out/mine"
+music: .venv/.installed-music
+	$(BIN)/python make_music.py $(ARGS) $${DATA:+--input="$$DATA"}
 
 # make voice DATA=recordings/, and perhaps ARGS="config/voice_gpu.py --out_dir=out/mine"
 voice: .venv/.installed-voice
@@ -27,7 +31,7 @@ test: .venv/.installed-test
 # With the Python on the path, whose torch must have CUDA. It installs nothing, and needs pytest.
 DEVICE ?= cuda
 test-gpu:
-	NANOPREF_TEST_DEVICE=$(DEVICE) $(PYTHON) -m pytest -q tests/gpt/test_on_device.py
+	NANOPREF_TEST_DEVICE=$(DEVICE) $(PYTHON) -m pytest -q tests/*/test_on_device.py
 	$(PYTHON) -m bench.gpu $(DEVICE)
 
 test-slurm: .venv/.installed-test
@@ -47,6 +51,11 @@ test-install: .venv/.installed-test
 	$(BIN)/pip install -q --no-deps resemblyzer
 	touch $@
 
-.venv/.installed-test: .venv/.installed-voice
+.venv/.installed-music: .venv/.installed
+	$(BIN)/pip install -q -e '.[music]'
+	$(BIN)/pip install -q --no-deps tinysoundfont
+	touch $@
+
+.venv/.installed-test: .venv/.installed-voice .venv/.installed-music
 	$(BIN)/pip install -q -e '.[test]'
 	touch $@

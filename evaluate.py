@@ -24,24 +24,23 @@ import funcy
 from utils.data.contexts import Context
 from utils.data.folder import hash_shards, open_data
 from utils.data.lengths import Needs
-from utils.data.samples import FORMAT, Sample, discard_samples, in_batches
+from utils.data.samples import Job, Sample, discard_samples
 from utils.data.selection import by_data_set, examples_of, without_misfits
 from utils.decision.decider import Scorer, evaluate_tables
 from utils.decision.questions import FIELDS, find_tables
 from utils.errors import UserError, exit_on_user_error
 from utils.files import is_ours, read_json, refuse_to_replace, sole_writer, write_json
 from utils.gpt.architecture import fitted_to_rows, settle_architecture
-from utils.gpt.evaluation import data_measures, reranking_benchmark, reranking_measures
+from utils.gpt.evaluation import data_measures, judged_samples, reranking_benchmark, reranking_measures
 from utils.gpt.loaded_model import LoadedModel
 from utils.gpt.sampling_settings import *
 from utils.layouts import layout_of
 from utils.layouts.layout import SPEAKER_SETTINGS
 from utils.model_files import find_model, require_family
 from utils.nn.generation import Sampling
-from utils.preference.comparison import as_markdown, mean_rewards, side_by_side, speech_table
+from utils.preference.comparison import as_markdown, mean_rewards, side_by_side, speech_table, table_lines
 from utils.prepare.prompts import ground_truth, read_prompts, with_recordings, with_settings
 from utils.prepare.records import renames_of
-from utils.resuming import work_off
 from utils.rewards.judges import Rewards, unread_settings
 from utils.rewards.settings import *
 from utils.train.hardware import tune
@@ -67,7 +66,7 @@ encoding: str | None = None  # None: UTF-8
 
 config = configure(globals())
 _FOR_SAMPLES = ["prompt", "prompts", "chat", "cut_prompts", "by_sentence", "decoder", "num_samples", "seed", "compile"]
-_FOR_SAMPLES += [*Context._fields, *vars(Sampling()), *SPEAKER_SETTINGS]
+_FOR_SAMPLES += [*Context._fields, *vars(Sampling()), *SPEAKER_SETTINGS, "tags", "lyrics"]
 _SAMPLE_FOLDERS = ["checkpoint", "baseline", "real_recordings", "codec_round_trips"]
 _OUTPUTS = ["evaluation.json", "predictions.jsonl", *_SAMPLE_FOLDERS]
 
@@ -168,15 +167,9 @@ def _on_samples(models: dict[str, LoadedModel], folder: Path, ranks: Ranks) -> t
     if rewards.speech_columns:
         listed = with_recordings(listed, Path(prompts or ""))
 
-    def judged(name: str, model: LoadedModel, make: Callable[..., list[Sample]], jobs: list[Any]) -> list[Sample]:
-        place = folder / name.replace(" ", "_")
-        place.mkdir(parents=True, exist_ok=True)
-        settings = {"format": FORMAT, "speech_format": speech_format, **model.source}
-        ranks.on_main(partial(write_json, place / "config.json", settings))
-        work = partial(make, folder=place, rewards=rewards)
-        return funcy.lcat(
-            work_off(place / "samples.jsonl", in_batches(jobs, batch_size, ranks.size), work, ranks, name)
-        )
+    def judged(name: str, model: LoadedModel, make: Callable[..., list[Sample]], jobs: list[Job]) -> list[Sample]:
+        settings, judging = {"speech_format": speech_format, **model.source}, partial(make, rewards=rewards)
+        return judged_samples(folder / name.replace(" ", "_"), settings, judging, jobs, batch_size, ranks)
 
     clips = {}
     jobs = [(i, k) for i in range(len(listed)) for k in range(num_samples)]
@@ -184,17 +177,18 @@ def _on_samples(models: dict[str, LoadedModel], folder: Path, ranks: Ranks) -> t
         requests = model.layout.requests(listed, partial(ranks.say, file=sys.stderr), cut_prompts, by_sentence)
         sample = partial(model.sample, requests, sampling=sampling, seed=seed, batch_size=batch_size)
         clips[name] = judged(name, model, sample, jobs)
+    rewards.dock_early_stops(funcy.lcat(clips.values()))
     results = {"side_by_side": side_by_side(*clips.values()) if baseline else mean_rewards(clips["checkpoint"])}
     if not rewards.speech_columns:
         return results, ""
     for name, clip_of in ground_truth(listed, Path(prompts or ""), tuned.layout).items():
-        clips[name] = judged(name, tuned, partial(_finished, tuned, clip_of), list(range(len(listed))))
+        clips[name] = judged(name, tuned, partial(_finished, tuned, clip_of), [(i, 0) for i in range(len(listed))])
     table = speech_table(clips, rewards.speech_columns)
-    return results | {"speech": table}, as_markdown(table, rewards.speech_columns)
+    return results | {"speech": table}, as_markdown(table_lines(table, rewards.speech_columns))
 
 
-def _finished(model: LoadedModel, clip_of: Callable[[int], Sample], numbers: list[int], **options: Any) -> list[Sample]:
-    return model.write_and_score(funcy.lmap(clip_of, numbers), **options)
+def _finished(model: LoadedModel, clip_of: Callable[[int], Sample], jobs: list[Job], **options: Any) -> list[Sample]:
+    return model.write_and_score([clip_of(i) for i, _ in jobs], **options)
 
 
 def _check_settings() -> None:

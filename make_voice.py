@@ -7,21 +7,18 @@ Each stage is one of the other scripts, and its command is printed. After a stop
 """
 
 import shlex
-import subprocess
-import sys
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from configurator import Count, Share, configure
 
-import funcy
-
 from utils.audio.recordings import Clip
 from utils.errors import UserError, exit_on_user_error
-from utils.files import fingerprint, is_ours, read_json, refuse_to_replace, sole_writer, write_json
+from utils.files import fingerprint, sole_writer
 from utils.gpt.storage import open_model
 from utils.gpt.voice import has_several_voices, prepared_splits, write_tables, write_voice_page
-from utils.model_files import has_finished, hash_weights
+from utils.model_files import hash_weights
 from utils.prepare.inputs import find_inputs
 from utils.prepare.reading import InputReader
 from utils.prepare.records import Record, renames_of
@@ -29,6 +26,7 @@ from utils.prepare.report import Report
 from utils.prepare.survey import Survey
 from utils.rewards.judges import parse_rewards
 from utils.rewards.words import language_code
+from utils.stages import Stages, run_script, stage_key
 from utils.train.hardware import has_fast_bfloat16
 from utils.train.ranks import pick_device
 
@@ -52,8 +50,6 @@ dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # of training
 
 config = configure(globals())
 _FORMAT = 2  # in 1, a stage's key also covered the shipped configs
-_HERE = Path(__file__).resolve().parent
-_ANY = "any"  # the key of a stage that is done, and can't be compared
 _MAX_TUNED = 10_000  # sentences
 
 
@@ -68,73 +64,37 @@ def main() -> None:
     hardware = {"device": device, "dtype": _training_dtype()}
     heard_in = language_code(language.partition("-")[0].replace("cmn", "zh"))
     with sole_writer(folder):
-        if not is_ours(folder / "voice.json"):
-            refuse_to_replace([folder / "voice.json", folder / "report.html", tables])
-            write_json(folder / "voice.json", {"format": _FORMAT})
+        stages = Stages(folder / "voice.json", _FORMAT, [folder / "report.html", tables])
 
-        if (done := read_json(folder / "voice.json", _FORMAT))["format"] == 1:
-            write_json(folder / "voice.json", funcy.walk_values(lambda key: key and _ANY, done) | {"format": _FORMAT})
         reading = {name: config[name] for name in ("input", "encoding", "columns", "val_fraction", "skip_bad_rows")}
-        _once(
-            folder,
-            data / "manifest.json",
-            _contents(records),
-            "prepare_memmap.py",
-            prepare,
-            **reading,
-            language=language,
-            overwrite=True,  # nothing has been trained on the earlier data
-        )
+        reading |= {"language": language, "overwrite": True}  # nothing has been trained on the earlier data
+        key = stage_key(_contents(records), prepare, **reading)
+        _upgrade(stages, key)
+        preparing = partial(run_script, "prepare_memmap.py", prepare, **reading, out_dir=data)
+        stages.once("prepare_memmap.py", key, data / "manifest.json", preparing, run_on_it=pretrained)
 
         voices = {"allow_artist": 1.0} if has_several_voices(records) else {}
-        _run("train_pretrain.py", pretrain, data_dir=data, out_dir=pretrained, **voices, **hardware)
+        run_script("train_pretrain.py", pretrain, data_dir=data, out_dir=pretrained, **voices, **hardware)
 
         _write_tables(tables, records, data, pretrained / "model")
         tuning = {"preload_checkpoint": pretrained, "prompts": tables / "train.jsonl", "language": heard_in}
-        _run("train_grpo.py", tune, out_dir=tuned, **tuning, **hardware)
+        run_script("train_grpo.py", tune, out_dir=tuned, **tuning, **hardware)
 
         judging = {"checkpoint": tuned, "baseline": pretrained, "prompts": tables / "val.jsonl", "reward": judges}
         sources = [hash_weights(tuned / "model"), (tables / "val.jsonl").read_text()]
-        _once(
-            folder, judged / "evaluation.json", sources, "evaluate.py", [], **judging, language=heard_in, device=device
-        )
+        judging |= {"language": heard_in, "device": device}
+        evaluating = partial(run_script, "evaluate.py", [], **judging, out_dir=judged)
+        stages.once("evaluate.py", stage_key(sources, [], **judging), judged / "evaluation.json", evaluating)
 
         headline = write_voice_page(folder, judged, titles, config, config.given)
         print(f"\n{headline}.\nListen: {folder / 'report.html'}")
         print("Try:", shlex.join(["python", "sample.py", f"--checkpoint={tuned}", "--prompt=Hello there."]))
 
 
-def _run(script: str, arguments: list[str], **settings: Any) -> None:
-    flags = [f"--{name}={_as_flag(value)}" for name, value in settings.items() if value is not None]
-    print(f"\n$ {shlex.join(['python', script, *arguments, *flags])}", flush=True)
-    quiet = subprocess.DEVNULL if script == "evaluate.py" else None  # its table is enough, and goes to stderr
-    if status := subprocess.run([sys.executable, _HERE / script, *arguments, *flags], stdout=quiet).returncode:
-        raise SystemExit(status if status > 0 else 1)
-    out = Path(settings["out_dir"])
-    if script.startswith("train_") and not has_finished(out):  # as after a dry run
-        raise SystemExit(f"The run in {out} has stopped. The same command goes on.")
-
-
-def _once(folder: Path, result: Path, sources: Any, script: str, arguments: list[str], **settings: Any) -> None:
-    """For the scripts that would do their work again. A trainer knows by itself when it is complete."""
-    files = [
-        Path(name) for name in arguments if Path(name).is_file() and Path(name).resolve().parent != _HERE / "config"
-    ]
-    key = fingerprint([sources, arguments, str(settings), [path.read_bytes().hex() for path in files]])
-    done = read_json(folder / "voice.json", _FORMAT)
-    is_done = done.get(script) == key or (done.get(script) == _ANY and script == "prepare_memmap.py")
-    if not (is_done and result.exists()):
-        if script == "prepare_memmap.py" and done.get(script) and (folder / "pretrained").exists() and result.exists():
-            raise UserError(f"The recordings or their settings have changed since {folder} began. Use a new out_dir.")
-        write_json(folder / "voice.json", done | {script: None})
-        _run(script, arguments, **settings, out_dir=result.parent)
-    write_json(folder / "voice.json", done | {script: key})
-
-
-def _as_flag(value: Any) -> str:
-    if isinstance(value, dict):
-        return ",".join(f"{name}={item}" for name, item in value.items())
-    return ",".join(value) if isinstance(value, list) else str(value)
+def _upgrade(stages: Stages, data_key: str) -> None:
+    """The keys of format 1 can't be compared, so data that was prepared then stands."""
+    if stages.keys["format"] == 1:
+        stages.keys = {"format": _FORMAT, "prepare_memmap.py": stages.keys.get("prepare_memmap.py") and data_key}
 
 
 def _read_input() -> list[Record]:

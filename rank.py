@@ -241,6 +241,7 @@ def _rewards(ranks: Ranks) -> Rewards:
 
 def _ranking(scores: list[Sample], rewards: Rewards, groups: list[list[int]], ranks: Ranks) -> Ranking:
     """This also gives each score its final total."""
+    rewards.dock_early_stops(scores, groups)
     weights = dict(rewards.weights)
     if normalize_rewards:
         for name in weights:

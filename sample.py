@@ -38,7 +38,7 @@ video: str | None = None  # likewise
 config = configure(globals())
 _N_SHOWN = 8
 _ONLY_FOR_A_GPT = ["coarse_temperature", "cut_prompts", "by_sentence", "compile", "speech_format", "decoder"]
-_ONLY_FOR_A_GPT += SPEAKER_SETTINGS
+_ONLY_FOR_A_GPT += [*SPEAKER_SETTINGS, "tags", "lyrics"]
 
 
 @exit_on_user_error()

@@ -53,6 +53,7 @@ allow_cover: Chance | bool = False  # a cover starts with its original; True: 1
 infill_augment: Chance | bool = False  # learn a span from the audio around it; True: 0.25
 dropout_semantic: Chance | bool = False  # hide the semantic input; True: 0.1
 text_dropout: Share = 0.0  # hide the prompt, for guidance in sample.py
+tag_dropout: Share = 0.0  # leave out each of a prompt's tags, so that any few of them can be asked for
 suppress_text: bool = False  # hide every prompt, also in validation
 # model
 n_layer: Count = 4  # transformer blocks

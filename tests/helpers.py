@@ -22,6 +22,7 @@ from tests.forking import Forked
 
 ROOT = Path(__file__).resolve().parents[1]
 TINY = {"n_layer": 2, "n_head": 2, "n_kv_head": 1, "d_head": 8, "block_size": 48}
+DEVICE = os.environ.get("NANOPREF_TEST_DEVICE", "cpu")  # of the files named test_on_device.py
 FRAME = 320  # samples, at 8 kHz
 VOICE = {"tokenizer": "char", "align": True, "parallel_codebooks": True, "coarse_n_codebooks": 2, "codebook_size": 16}
 CONDITIONING = {"allow_artist": 0.4, "allow_cover": 0.5, "infill_augment": 0.4, "dropout_semantic": 0.2}
@@ -172,6 +173,29 @@ def assert_same_run(folder, expected, tolerance=1e-5):
     assert summary(folder)["n_tokens"] == summary(expected)["n_tokens"]
     # Adam turns rounding noise in a gradient near zero into a step of up to the learning rate.
     torch.testing.assert_close(weights(folder), weights(expected), atol=20 * tolerance, rtol=0)
+
+
+def assert_trains_as_on_the_cpu(script, *configs, figures=("train/loss", "val/loss", "grad_norm"), **settings):
+    """Closely in float32, and roughly in bfloat16. Return the folder of the last of these runs."""
+    ways = [("cpu", "float32", 0), (DEVICE, "float32", 2e-3), (DEVICE, "bfloat16", 0.1)]
+    for number, (device, dtype, tolerance) in enumerate(ways):
+        folder = Path(f"run_{number}")
+        run(script, *configs, **settings | {"device": device, "dtype": dtype, "out_dir": folder})
+        ours, expected = (
+            [row[name] for row in metrics(one) for name in figures if name in row] for one in (folder, Path("run_0"))
+        )
+        assert expected and ours == pytest.approx(expected, rel=tolerance, abs=tolerance / 10)
+    return folder
+
+
+def assert_samples_as_on_the_cpu(**settings):
+    """The same draws in float32. In bfloat16 they soon part, so there only their number is the same."""
+    drawn = []
+    for number, (device, dtype) in enumerate([("cpu", "float32"), (DEVICE, "float32"), (DEVICE, "bfloat16")]):
+        run("sample.py", **settings, device=device, dtype=dtype, out_dir=f"samples_{number}")
+        rows = read_jsonl(f"samples_{number}/samples.jsonl")
+        drawn.append([[row.get(name) for name in ("text", "ids", "codes")] for row in rows])
+    assert any(drawn[0][0]) and drawn[1] == drawn[0] and len(drawn[2]) == len(drawn[0])
 
 
 def tone(path, pitch, seconds, rate=8000):

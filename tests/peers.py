@@ -1,5 +1,8 @@
 """Tiny random models from transformers, and ways to compare ours with them."""
 
+import json
+from pathlib import Path
+
 import tokenizers
 import torch
 
@@ -88,3 +91,19 @@ def our_logits(name, ids):
 def assert_same_logits(name, theirs, ids=None):
     ids = torch.arange(40, 120, 2) if ids is None else ids
     torch.testing.assert_close(our_logits(name, ids), theirs(ids[None]).logits[0], atol=1e-4, rtol=0)
+
+
+def save_deaf_listeners():
+    """Folders of a CTC model and of an x-vector model, both tiny and random."""
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    sizes |= {"conv_dim": [8] * 7, "tdnn_dim": [8] * 5, "xvector_output_dim": 8, "vocab_size": 6}
+    config = transformers.Wav2Vec2Config(**sizes, initializer_range=0.5)
+    Path("vocab.json").write_text(json.dumps({c: i for i, c in enumerate(["<pad>", "<unk>", *"|ACT"])}))
+    extractor = transformers.Wav2Vec2FeatureExtractor()
+    transformers.Wav2Vec2Processor(extractor, transformers.Wav2Vec2CTCTokenizer("vocab.json")).save_pretrained("ctc")
+    transformers.Wav2Vec2ForCTC(config).save_pretrained("ctc")
+    transformers.Wav2Vec2ForXVector(config).save_pretrained("xvector")
+    extractor.save_pretrained("xvector")

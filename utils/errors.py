@@ -4,7 +4,7 @@ Each gives a short message and exit status 2, never a traceback.
 """
 
 import errno
-import importlib
+import importlib.util
 import os
 import runpy
 import sys
@@ -81,6 +81,14 @@ def require(package: str, purpose: str) -> Any:
     except ImportError as error:
         name = package.partition(".")[0].replace("PIL", "pillow")
         raise UserError(f"{purpose} needs the {name} package ({error}). Run: pip install {name}") from None
+
+
+def package_folder(package: str, purpose: str) -> Path:
+    """For the files that come with it. None of its code is run."""
+    found = importlib.util.find_spec(package)
+    if found is None or found.origin is None:
+        raise UserError(f"{purpose} needs the files of the {package} package. Run: pip install --no-deps {package}")
+    return Path(found.origin).parent
 
 
 def load_function(spec: str, duty: str, convert: Callable[[Any], _T]) -> Callable[[Any, str], _T]:

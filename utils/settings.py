@@ -125,9 +125,9 @@ def _convert_plain(value: Any, kind: Any, from_flag: bool) -> Any:
         return value
     if kind is str and isinstance(value, str | os.PathLike):
         return os.fspath(value)
-    if kind == list[str] and isinstance(value, str | list | tuple):
+    if get_origin(kind) is list and isinstance(value, str | list | tuple):
         items = [item.strip(_MARKS) for item in value.split(",")] if isinstance(value, str) else list(value)
-        return [_convert_plain(item, str, from_flag) for item in items if item != ""]
+        return [converted(item, get_args(kind)[0], from_flag) for item in items if item != ""]
     if kind == dict[str, str] and isinstance(value, str | dict):
         entries = (
             [re.split("[:=]", entry, maxsplit=1) for entry in re.split("[,;]", value)]
@@ -152,6 +152,6 @@ def described(kind: Any) -> str:
             return "one of " + ", ".join(map(str, get_args(option)))
         if get_origin(option) is Annotated:
             return f"{one(get_args(option)[0])} {get_args(option)[1].wording}"
-        return _TYPE_NAMES[option]
+        return _TYPE_NAMES.get(option) or f"a list with commas, each {one(get_args(option)[0])}"
 
     return ", or ".join(map(one, options_of(kind)))

@@ -13,6 +13,7 @@ import transformers
 
 from bench.judges import equal_error_rate, spoilings
 from tests.helpers import _call, read_jsonl, refused, run, tone, write_jsonl
+from tests.peers import save_deaf_listeners
 from utils.audio.recordings import Clip, read_recording
 from utils.errors import UserError
 from utils.rewards.judge import flaw_of
@@ -42,18 +43,8 @@ def said(real_data):
 
 
 @pytest.fixture
-def deaf(tmp_path):
-    """Folders of a CTC model and of an x-vector model, both tiny and random."""
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
-    sizes |= {"conv_dim": [8] * 7, "tdnn_dim": [8] * 5, "xvector_output_dim": 8, "vocab_size": 6}
-    config = transformers.Wav2Vec2Config(**sizes, initializer_range=0.5)
-    (tmp_path / "vocab.json").write_text(json.dumps({c: i for i, c in enumerate(["<pad>", "<unk>", *"|ACT"])}))
-    extractor = transformers.Wav2Vec2FeatureExtractor()
-    transformers.Wav2Vec2Processor(extractor, transformers.Wav2Vec2CTCTokenizer("vocab.json")).save_pretrained("ctc")
-    transformers.Wav2Vec2ForCTC(config).save_pretrained("ctc")
-    transformers.Wav2Vec2ForXVector(config).save_pretrained("xvector")
-    extractor.save_pretrained("xvector")
+def deaf():
+    save_deaf_listeners()
 
 
 def test_flaws():

@@ -34,6 +34,7 @@ class Chances(NamedTuple):
     no_semantic: float = 0.0
     no_prompt: float = 0.0
     no_depth: float = 0.0  # of each frame, where the others are of a row
+    no_tag: float = 0.0  # of each tag. A row's size counts them all
 
 
 class _Draws(NamedTuple):
@@ -79,7 +80,11 @@ class Conditioning:
             elif kind:
                 context = marked(self.split[source].frames[start:stop], kind, ends)
                 frames, spans = np.vstack([context, frames]), spans.clip(min=0) + len(context)
-            (row,) = self.layout.rows([stored._replace(frames=frames, spans=spans, prompt=stored.prompt[:n_prompt])])
+            prompt = stored.prompt[:n_prompt]
+            if self.chances.no_tag:
+                rng = np.random.default_rng([self.seed, epoch, stored.number, 1])
+                prompt = self.layout.with_fewer_tags(prompt, self.chances.no_tag, rng)
+            (row,) = self.layout.rows([stored._replace(frames=frames, spans=spans, prompt=prompt)])
             if hides_semantic:
                 semantic = row.tokens[:, 1 : 1 + shape.semantic_n_codebooks]
                 semantic[semantic < shape.semantic_codebook_size] = NOTHING  # marks stay

@@ -209,6 +209,8 @@ def _name_cells(header: list[str], cells: list[str], delimiter: str) -> Any:
 
 
 def _is_list(name: str, cell: str) -> bool:
+    if field_name(name) == "tags":  # or else they are plain, as in [rock, slow]
+        return cell.replace(" ", "").startswith(("['", '["'))
     return bool(_LIST_IN_A_CELL.match(cell)) or (field_name(name) in _LIST_COLUMNS and cell.startswith("["))
 
 

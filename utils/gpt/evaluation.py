@@ -1,4 +1,4 @@
-"""Measures of a GPT besides its training loss: on a data folder, and on tasks of reranking."""
+"""Measures of a GPT besides its training loss: on a data folder, on its samples, and on tasks of reranking."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -14,12 +14,15 @@ from torch import Tensor
 
 from ..data.batch import Batch, Row, RowShape, StoredRow, pack
 from ..data.examples import Rows, Windows
+from ..data.samples import FORMAT, Job, Sample, in_batches, sample_id
 from ..data.tables import sound_rows, take
 from ..errors import UserError, at
+from ..files import write_json
 from ..layouts.layout import Layout
 from ..preference.comparison import share_with_interval
 from ..preference.losses import ScoredPairs
 from ..preference.reference import mean_losses
+from ..resuming import read_lines, work_off
 from ..text.reading import Fields, compose_accents, text_of
 from ..train.ranks import Ranks
 from ..train.task import Benchmark, Mean
@@ -67,6 +70,24 @@ def bits_per_character(summed: Tensor, batch: Batch, layout: Layout, rows: slice
         layout.tokenizer.count_characters(ids[owners == row].tolist()) for row in range(batch.n_rows)[rows]
     )
     return {"bits_per_character": Mean(summed[rows].sum() / math.log(2), n_characters)}
+
+
+def judged_samples(
+    folder: Path,
+    settings: dict[str, Any],
+    make: Callable[..., list[Sample]],
+    jobs: list[Job],
+    batch_size: int,
+    ranks: Ranks,
+) -> list[Sample]:
+    """`make` writes and scores the samples of some jobs. Those that the folder holds already are kept."""
+    folder.mkdir(parents=True, exist_ok=True)
+    ranks.on_main(partial(write_json, folder / "config.json", {"format": FORMAT, **settings}))
+    done = ranks.on_main(lambda: {row["id"]: row for row in read_lines(folder / "samples.jsonl")})
+    batches = in_batches([job for job in jobs if sample_id(*job) not in done], batch_size, ranks.size)
+    for samples in work_off(folder / "samples.jsonl", batches, partial(make, folder=folder), ranks, "judging"):
+        done |= {sample["id"]: sample for sample in samples}
+    return [done[sample_id(*job)] for job in jobs]
 
 
 def reranking_measures(model: Callable[[Batch], Tensor], benchmark: Benchmark, ranks: Ranks) -> dict[str, Any]:

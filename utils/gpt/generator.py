@@ -62,14 +62,14 @@ class Generator:
         self._codec = model.layout.player
         self.sample_rate = self._codec.sample_rate if self._codec else None
 
-    def generate(self, prompt: _Text | Iterable[_Text], **settings: Any) -> list[dict[str, Any]]:
+    def generate(self, prompt: _Text | Iterable[_Text] = "", **settings: Any) -> list[dict[str, Any]]:
         """`num_samples` of each prompt, in order. Each has `text`, or `audio` and `sample_rate`."""
         requests, sampling, config = self._read(_as_list(prompt), settings)
         jobs = list(itertools.product(range(len(requests)), range(config.num_samples)))
         samples = self._model.sample(requests, jobs, sampling, config.seed, config.batch_size)
         return funcy.lmap(_Sample, with_audio(samples, self._codec))
 
-    def stream(self, prompt: _Text, **settings: Any) -> Iterator[str] | Iterator[np.ndarray]:
+    def stream(self, prompt: _Text = "", **settings: Any) -> Iterator[str] | Iterator[np.ndarray]:
         """The one sample that `generate` would give, in pieces as it is made: strings, or sound at `sample_rate`."""
         requests, sampling, config = self._read(_as_list(prompt), settings)
         layout, sampler = self._model.layout, self._model.sampler

@@ -142,7 +142,9 @@ def _sample(path: Path, trial: Trial, device: torch.device) -> list[Sample]:
 def _compare(before: list[Sample], after: list[Sample], trial: Trial, device: torch.device) -> Answer:
     assert trial.judge
     rewards = trial.judge(device)
-    comparison = side_by_side(*(rewards.score(samples, codec=trial.layout.player) for samples in (after, before)))
+    after, before = (rewards.score(samples, codec=trial.layout.player) for samples in (after, before))
+    rewards.dock_early_stops(after + before)
+    comparison = side_by_side(after, before)
     how_sampled = f"Each model made {len(after)} new samples of {comparison['prompts']} {trial.split} prompts."
     if n_cut := sum(sample["is_cut"] for sample in before + after):
         how_sampled += f" Of all these, {n_cut} reached the limit on length."

@@ -176,6 +176,8 @@ class RolloutMaker:
         def draw_and_score() -> None:
             drawn = model.sample(prompts.requests, jobs, inputs.sampling, self.seed, inputs.n_slots, step=step)
             samples.extend(rewards.score(drawn, codec=inputs.layout.player) if rewards else drawn)
+            if rewards:
+                rewards.dock_early_stops(samples)
             if eval_rewards:
                 for sample, scored in zip(samples, eval_rewards.score(drawn, codec=inputs.layout.player), strict=True):
                     sample["eval_reward"] = scored["reward"]

@@ -18,6 +18,8 @@ repetition_penalty: Positive | None = None  # above 1, ids that came before are 
 guidance_scale: NonNegative = 1.0  # above 1, steer away from the empty prompt; train with text_dropout for this
 seed: Whole = 1337  # of the draws
 # an audio model's prompts and sound
+tags: list[str] | None = None  # such as flute,fast, for every prompt; or a field of that name
+lyrics: Verbatim | None = None  # the line to follow, in place of prompt; or a field of that name
 cut_prompts: bool = False  # cut one that is longer than the model's t_text, in place of refusing it
 by_sentence: bool | None = None  # read each sentence alone, and join them; None: see docs/sampling.md
 decoder: str | None = None  # file.py:function, which plays the codes of a model that has no codec

@@ -45,6 +45,7 @@ class Augmentation:
     infill_augment: float | bool
     dropout_semantic: float | bool
     text_dropout: float
+    tag_dropout: float
     suppress_text: bool
     depth_share: float
     sentence_windows: bool
@@ -78,7 +79,8 @@ class Augmentation:
             return replace(examples, seed=seed, ends_a_line=ends, crop_probability=crop, crop_min_tokens=least)
         if not layout.shape.audio_streams:
             return examples
-        chances = [*self.shares.values(), self.text_dropout, 1 - self.depth_share][: 3 if seed is None else None]
+        chances = [*self.shares.values(), self.text_dropout, 1 - self.depth_share, self.tag_dropout]
+        chances = chances[:3] if seed is None else chances
         artists, originals = (by_split.get(split.name) for by_split in links)
         keeps_start = layout.says_whole_prompt or seed is None
         conditioning = Conditioning(

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from ..audio.codec import Codec
 
 _ALL = 1 << 30
+_CONTINUED_SHARE = 2 / 3  # of a row: the most that is read of a clip to continue
 
 
 def delay(frames: np.ndarray, delays: list[int], filler: np.ndarray | int) -> np.ndarray:
@@ -146,6 +147,9 @@ class Delay(Layout):
             )
         self._require_known(ids[:t_text], t_text)
         given = prompt.context.encode(self.processor.codec, self.ends.tolist(), room) if prompt.context else None
+        most = int(_CONTINUED_SHARE * room)
+        if given and self.reads_tags and prompt.context and not prompt.context.kind and len(given.context) > most:
+            given = given._replace(context=given.context[-most:], is_cut=True)  # a song goes on from its end
         if given and len(given.context) >= room:
             raise UserError(f"its context has {len(given.context)} frames, and the model holds {room}. Cut it.")
         return Request(ids[:t_text], self.tokenizer.encode_start("")[:t_text], given=given)

@@ -17,6 +17,7 @@ from ..errors import UserError, at
 from ..files import fingerprint
 from ..text.phonemes import in_parts
 from ..text.reading import MAX_TEXT
+from ..text.tags import split_tags, with_tags
 from ..text.template import Conversation
 from ..text.tokenizer import Tokenizer
 
@@ -88,6 +89,10 @@ class Layout(ABC):
         self.unsupported = {"hears_itself": "the data wasn't prepared with --align=True"}
         if not self.wraps_prompt:
             self.unsupported |= dict.fromkeys(SPEAKER_SETTINGS, "this model is no CSM, and has no speech_format")
+        is_spelt = processor.tokenizer is None or processor.tokenizer.gives_text_back
+        self.reads_tags = self.holds_recordings and is_spelt and not (self.says_whole_prompt or self.wraps_prompt)
+        if not self.reads_tags:
+            self.unsupported |= dict.fromkeys(("tags", "lyrics", "tag_dropout"), "this model writes text or speech")
         if not shape.coarse_n_codebooks:
             self.unsupported |= dict.fromkeys(("coarse_temperature", "dropout_semantic"), "there are no coarse streams")
 
@@ -133,6 +138,12 @@ class Layout(ABC):
         """`row` has the further fields, and `codes` are those of the context."""
         return self.tokenizer.encode_start(text)
 
+    def with_fewer_tags(self, prompt: np.ndarray, chance: float, rng: np.random.Generator) -> np.ndarray:
+        """A stored prompt, with each of its tags left out at that chance."""
+        tags, line = split_tags(self.tokenizer.decode_start(prompt))
+        kept = [tag for tag in tags if rng.random() >= chance]
+        return prompt if kept == tags else np.array(self.tokenizer.encode_start(with_tags(line, kept)), np.int64)
+
     def stored_row(self, prompt: list[int], context: np.ndarray, frames: np.ndarray, is_cut: bool) -> StoredRow:
         """A row that was cut is scored to just before its last frame, and so scores no end."""
         spans = np.array([[len(context), len(context) + max(1, len(frames) - is_cut)]])
@@ -176,6 +187,9 @@ class Layout(ABC):
                     raise UserError(f"its turns have over {2 * MAX_TEXT:,} characters. Shorten it.")
                 if self.holds_recordings and not isinstance(prompt.text, str):
                     raise UserError("an audio model takes plain text, not a conversation. Leave out --chat.")
+                if self.reads_tags and "tags" in prompt.fields:
+                    text = with_tags(str(prompt.text).strip(), prompt.fields["tags"])
+                    prompt = prompt._replace(text=text, fields=funcy.omit(prompt.fields, ["tags"]))
                 is_split = not may_cut and self._reads_by_sentence(prompt) if by_sentence is None else by_sentence
                 texts = self._sentences(prompt) if is_split else [prompt.text]
                 first, *later = (self._request(prompt._replace(text=text), may_cut) for text in texts)

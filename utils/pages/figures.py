@@ -11,6 +11,8 @@ import soundfile
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from ..audio.phrases import Chord, Note
+
 _PANELS = {  # {loss} is the name of what the run minimises
     "{loss}": r"(train|val|full_val)/loss",
     "Validation cross-entropy by stream": r"val/loss_\w+",
@@ -37,6 +39,7 @@ _PANELS = {  # {loss} is the name of what the run minimises
     "Learning rate": r"lr(/.+)?",
     "Gradient norm": "grad_norm",
 }
+_ROLL = range(57, 90)  # MIDI pitches
 _SIZE = (4.6, 2.9)  # inches, without a legend
 _LEGEND_CHARACTERS = 64  # in a line
 _LEGEND_LINE_INCHES = 0.17
@@ -98,6 +101,22 @@ def spectrogram(wave: np.ndarray, sample_rate: int) -> str:
     axes.tick_params(labelsize=7)
     axes.xaxis.set_major_formatter("{x:g} s")
     axes.yaxis.set_major_formatter(lambda hertz, _: f"{hertz / 1000:g} kHz")
+    return png(figure)
+
+
+def piano_roll(notes: Sequence[Note], chords: Sequence[Chord]) -> str:
+    """Over bands that mark each bar's chord tones."""
+    figure = Figure((2.4, 1.6))
+    figure.subplots_adjust(0.12, 0.14, 0.99, 0.98)
+    axes = figure.add_subplot(xlim=(0, len(chords)), ylim=(_ROLL.start, _ROLL.stop))
+    tones = [(bar, pitch) for bar, chord in enumerate(chords) for pitch in _ROLL if pitch % 12 in chord.tones]
+    bars, pitches = np.transpose(tones)
+    axes.hlines(pitches, bars + 0.01, bars + 0.99, "#cfe8cf", linewidth=3)
+    starts, stops, pitches = np.reshape(notes, (-1, 3)).T
+    axes.hlines(pitches, starts, stops, "#222", linewidth=2.2)
+    axes.set_xticks(np.arange(len(chords)) + 0.5, map(str, chords))
+    axes.set_yticks([60, 72, 84], ["C4", "C5", "C6"])
+    axes.tick_params(labelsize=8, length=0)
     return png(figure)
 
 

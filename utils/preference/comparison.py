@@ -85,9 +85,34 @@ def mean_rewards(scored: Sequence[Sample]) -> dict[str, Any]:
     return result
 
 
+def ranked(runs: Mapping[str, Sequence[Sample]]) -> list[dict[str, Any]]:
+    """Best first, of scored samples with the same prompts and draws. Each run is also set against the best one."""
+    rewards = {name: np.array([sample["reward"] for sample in samples]) for name, samples in runs.items()}
+    order = sorted(rewards, key=lambda name: -rewards[name].mean())
+    groups = prompt_groups(runs[order[0]])
+    rows = []
+    for name in order:
+        gap = mean_with_interval(rewards[name] - rewards[order[0]], groups)
+        reward = mean_with_interval(rewards[name], groups)
+        rows.append({"run": name, "reward": reward, "against_the_best": gap, "verdict": verdict_of(gap, groups)})
+    return rows
+
+
+def ranking_lines(ranking: list[dict[str, Any]]) -> list[list[str]]:
+    lines = [["Run", "Temperature", "Mean reward (95% interval)", "Against the best"]]
+    for row in ranking:
+        gap = "" if row is ranking[0] else written_change(row["against_the_best"], ".3f")
+        lines.append([row["run"], f"{row['temperature']:g}", written_mean(row["reward"], ".3f"), gap])
+    return lines
+
+
+def written_mean(mean: dict[str, Any], form: str) -> str:
+    low, high = mean["interval"]
+    return f"{mean['value']:{form}} ({low:{form}} to {high:{form}})"
+
+
 def written_change(difference: dict[str, Any], form: str) -> str:
-    low, high = difference["interval"]
-    return f"{difference['value']:+{form}} ({low:+{form}} to {high:+{form}})"
+    return written_mean(difference, f"+{form}")
 
 
 def _tail_share(n: int) -> float:
@@ -138,10 +163,9 @@ def table_lines(table: Table, titles: dict[str, str]) -> list[list[str]]:
     return lines
 
 
-def as_markdown(table: Table, titles: dict[str, str]) -> str:
-    lines = table_lines(table, titles)
+def as_markdown(lines: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
+    lines = [lines[0], ["-" * width for width in widths], *lines[1:]]
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
 
 

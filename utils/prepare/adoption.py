@@ -18,8 +18,8 @@ from ..data.processor import Processor
 from ..data.shards import INDEX, SUFFIXES, checksum, file_names, map_file
 from ..errors import UserError
 from ..files import read_json
+from ..text.tags import with_tags
 from ..text.tokenizer import Tokenizer, char_tokenizer
-from .records import with_tags
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,6 +16,7 @@ from ..audio.recordings import Clip
 from ..data.folder import RESUMABLE, open_data
 from ..errors import UserError
 from ..layouts.layout import Layout
+from ..text.tags import with_tags
 from .encoders import Codes, Encoders
 from .records import BadRow, Change, Encoded, Record, Take
 from .report import Report
@@ -92,9 +93,10 @@ class AudioRows:
         if codes.problem:
             raise UserError(codes.problem)
         codec, clip = self.layout.processor.codec, take.clip
-        meta = record.meta | {"text": record.prompt, "file_name": clip.name}
+        text = with_tags(record.prompt, record.meta.get("tags")) if self.layout.reads_tags else record.prompt
+        meta = record.meta | {"text": text, "file_name": clip.name}
         context, frames = np.split(np.array(codes.frames, np.int64).reshape(-1, len(self._sizes)), [codes.n_context])
-        prompt = self.layout.prompt_ids(record.prompt, meta, record.context, context)
+        prompt = self.layout.prompt_ids(text, meta, record.context, context)
         own = own_codes(clip, codec.fingerprint) if codec and not take.change else None
         if own and own.frames.shape[1] < len(self._sizes):
             raise UserError(f"{clip} is a sample of only {own.frames.shape[1]} streams. Make its pairs with rank.py.")

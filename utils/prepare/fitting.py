@@ -17,6 +17,7 @@ from ..audio.wrapping_codecs import LEVEL_DB, SILENCE_DB, AlignedCodec, Levelled
 from ..errors import UserError
 from ..resuming import progress_bar
 from ..text.chat import THOUGHT_END, THOUGHT_START
+from ..text.tags import with_tags
 from ..text.template import THOUGHT, Conversation
 from ..text.tokenizer import Tokenizer, fit_tokenizer
 from .audio_rows import Cutter
@@ -51,6 +52,9 @@ def texts_to_fit(survey: Survey, kind: str, encoding: str | None, chat_template:
 
     def texts(split: str) -> Iterator[str]:
         for record in survey.records(split):
+            if isinstance(record.sides[0], Clip) and kind != "phonemes" and record.meta.get("tags"):
+                yield with_tags(str(record.prompt), record.meta["tags"])
+                continue
             for part in (record.prompt, *record.sides):
                 if isinstance(part, Document):
                     yield from pieces_of_document(part, encoding)

@@ -52,15 +52,19 @@ def given_prompts(texts: Iterable[Any]) -> Iterator[Prompt]:
 
 
 def with_settings(prompts: Iterable[Prompt], settings: Mapping[str, Any]) -> list[Prompt]:
-    """With those that hold for every prompt: `chat`, a context and a speaker."""
+    """With those that hold for every prompt: `chat`, tags, lyrics, a context and a speaker."""
     context, chat = Context.of(settings, Path()), settings.get("chat")
-    stated = {name: settings[name] for name in SPEAKER_SETTINGS if settings.get(name) is not None}
+    stated = {name: settings[name] for name in (*SPEAKER_SETTINGS, "tags") if settings.get(name) is not None}
     settled = []
     for prompt in prompts:
         twice = [name for name in stated if prompt.fields.get(name) not in (None, "")]
         if twice or (context and prompt.context):
             name = twice[0] if twice else "context"
             raise UserError(f"{prompt.origin} has a {name} of its own, and the settings give another. Leave one out.")
+        if settings.get("lyrics") is not None:
+            if prompt.text:
+                raise UserError(f"{prompt.origin} has a text of its own, and lyrics gives another. Leave one out.")
+            prompt = prompt._replace(text=text_of(settings["lyrics"], "lyrics"))
         prompt = prompt._replace(fields=prompt.fields | stated, context=context or prompt.context)
         prompt = prompt if chat is None else prompt._replace(chat=chat)
         with at(prompt.origin):
@@ -76,7 +80,7 @@ def _read(path: Path) -> list[Prompt]:
             lines = ((f"{path}, line {number}", line) for number, line in enumerate(file, 1) if line.strip())
             return [Prompt(origin, text_of(line.removesuffix("\n"), origin), {}) for origin, line in lines]
     prompts = []
-    for origin, fields in sound_rows(path, None, (*KNOWN_FIELDS, *SYNONYMS)):
+    for origin, fields in sound_rows(path, None, (*KNOWN_FIELDS, *SYNONYMS, "tags", "lyrics")):
         with at(origin):
             had_text = "text" in fields
             text, context = prompt_of(fields), take_context(fields, path.parent)

@@ -22,11 +22,12 @@ _TRANSCRIPTS = (
     "transcript",
     "sentence",
     "caption",
+    "lyrics",
     "normalized_text",
     "text_normalized",
 )
 _SPEAKERS = ("speaker_id", "speaker_name", "client_id")
-_NO_TEXT_IN = {"dataset", "speaker", "artist", "cover_of", "offset", "duration", *_SPEAKERS}
+_NO_TEXT_IN = {"tags", "dataset", "speaker", "artist", "cover_of", "offset", "duration", *_SPEAKERS}
 _CLIP_COLUMNS = (
     *("file_name", "audio_file", "audio", "audio_path", "audio_filepath", "path", "file", "filename", "file_path"),
     *("wav", "wav_path", "wav_file", "wav_filename", "clip", "id"),

@@ -12,7 +12,7 @@ from ..audio.recordings import Clip, read_recording, resample
 from ..data.contexts import Context
 from ..errors import UserError
 from ..text.messages import DIALOGUE_MARKER
-from ..text.reading import Fields, field_name, text_of
+from ..text.reading import Fields, field_name
 from ..text.template import Conversation
 
 CONVERSATIONS = ("messages", "conversations", "conversation")
@@ -172,13 +172,6 @@ def renames_of(columns: dict[str, str] | None, known: Collection[str] = KNOWN_FI
 
 def first_of(fields: Fields, names: tuple[str, ...]) -> str:
     return next((name for name in names if name in fields), "")
-
-
-def with_tags(text: str, tags: Any) -> str:
-    """A recording's prompt: `[tag, tag]`, and its text on the next line. `tags` is a list, or one text."""
-    listed = [text_of(tag, "tags").strip() for tag in (tags if isinstance(tags, list) else [tags]) if tag is not None]
-    heading = f"[{', '.join(filter(None, listed))}]" if any(listed) else ""
-    return "\n".join(filter(None, [heading, text_of(text, "text")]))
 
 
 def number_of(value: Any, name: str) -> float:

@@ -76,6 +76,8 @@ def prompt_of(fields: Fields) -> str | Conversation:
         if not (asked := _without_its_reply(prompt, [], fields)):
             raise UserError("it has no turn to reply to. Add the user's.")
         return with_options(asked, take_options(fields))
+    if prompt is None and "text" not in fields and fields.keys() & {"lyrics", "tags"}:
+        return text_of(fields.pop("lyrics", None) or "", "lyrics")
     if prompt is None and "text" not in fields:
         raise UserError(f"it has no 'prompt' field. Its fields are {', '.join(fields)}. Rename one of them.")
     return text_of(fields.pop("text"), "text") if prompt is None else prompt

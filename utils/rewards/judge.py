@@ -1,4 +1,4 @@
-"""What a judge is given and gives back, and the flaws that speech judges don't hear, or even like."""
+"""What a judge is given and gives back, and the flaws that judges don't hear, or even like."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +16,9 @@ FRAME_SECONDS = 0.02
 _SILENT_DECIBELS = 25  # below the clip's loudest frame. A room's own sound lies 30 to 50 below
 _INAUDIBLE = 3e-4  # a root mean square of -70 dBFS
 _SHORTEST_SECONDS = 0.1
+_SHORTEST_DRONE_SECONDS = 2.5
+_DRONE_FRAME_SECONDS = 0.1
+_DRONE_LIKENESS = 0.97  # the cosine between a frame's spectrum and the clip's, which nine tenths of its frames reach
 
 
 class Errors(NamedTuple):
@@ -58,7 +61,18 @@ def flaw_of(sample: Sample, max_silence_seconds: float) -> str | None:
     if len(levels) * FRAME_SECONDS < _SHORTEST_SECONDS or levels.max() < _INAUDIBLE:
         return "empty"
     starts, stops = silences(levels)
-    return "long silence" if (stops - starts).max(initial=0) * FRAME_SECONDS > max_silence_seconds else None
+    if (stops - starts).max(initial=0) * FRAME_SECONDS > max_silence_seconds:
+        return "long silence"
+    return "drone" if _is_a_drone(sample["audio"], sample["sample_rate"]) else None
+
+
+def _is_a_drone(wave: np.ndarray, sample_rate: int) -> bool:
+    if len(wave) < _SHORTEST_DRONE_SECONDS * sample_rate:
+        return False
+    size = round(_DRONE_FRAME_SECONDS * sample_rate)
+    spectra = np.abs(np.fft.rfft(wave[: len(wave) // size * size].reshape(-1, size) * np.hanning(size)))
+    likeness = torch.cosine_similarity(torch.tensor(spectra), torch.tensor(spectra.mean(axis=0)))
+    return bool(likeness.quantile(0.1) > _DRONE_LIKENESS)
 
 
 def frame_levels(wave: np.ndarray, sample_rate: int) -> np.ndarray:

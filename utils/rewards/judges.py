@@ -4,9 +4,10 @@ To add one, write a function like `_pitch`, and give it a line in `_KINDS`.
 """
 
 import copy
+import itertools
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,18 +18,20 @@ from ..audio.clips import with_audio
 from ..audio.codec import Codec
 from ..audio.melodies import pitch_accuracy
 from ..audio.recordings import Clip, read_at_own_rate
-from ..data.samples import RECORDING_FIELDS, Sample
+from ..data.samples import RECORDING_FIELDS, Sample, prompt_groups
 from ..errors import UserError, load_function
 from ..files import fingerprint, hash_file
 from ..hub import load_from_transformers
 from . import settings as defaults
 from .judge import Errors, Judge, Setup, flaw_of, need
+from .melody import melody_rule
 from .quality import predicted_quality
 from .voices import speaker_similarity
 from .words import character_errors, text_likelihood, word_errors
 
 _MAX_ERROR_RATE = 4.0  # a recogniser that is stuck in a loop could give any rate
 _SAMPLES_AT_ONCE = 256  # whose audio is in memory
+_EARLY_SHARE = 0.75  # of another clip's length
 _BATCH_TOKENS = 4096  # of a reward model
 
 
@@ -87,16 +90,25 @@ class _Kind(NamedTuple):
     settings: tuple[str, ...] = ()  # that it reads
     column: str | None = None  # of a speech measure, in evaluate.py's table
     flaw_penalty: float = 0.0  # more than its scores span, so that a flawed clip lies below every sound one
+    likes_short_clips: bool = False  # which have had less time to go wrong
+    knows_the_length: bool = False  # that the prompt asks for
 
 
 _KINDS = {
-    "wer": _Kind(word_errors, "openai/whisper-base", ("language",), "WER", _MAX_ERROR_RATE + 1),
-    "cer": _Kind(character_errors, "openai/whisper-base", ("language",), "CER", _MAX_ERROR_RATE + 1),
+    "wer": _Kind(word_errors, "openai/whisper-base", ("language",), "WER", _MAX_ERROR_RATE + 1, knows_the_length=True),
+    "cer": _Kind(
+        character_errors, "openai/whisper-base", ("language",), "CER", _MAX_ERROR_RATE + 1, knows_the_length=True
+    ),
     "speaker": _Kind(speaker_similarity, "resemblyzer", column="Similarity", flaw_penalty=3),
-    "quality": _Kind(predicted_quality, "facebook/audiobox-aesthetics", column="Quality", flaw_penalty=10),
-    "asr": _Kind(text_likelihood, "openai/whisper-tiny", ("language", "whisper_seconds", "asr_choices")),
+    "quality": _Kind(
+        predicted_quality, "facebook/audiobox-aesthetics", column="Quality", flaw_penalty=10, likes_short_clips=True
+    ),
+    "asr": _Kind(
+        text_likelihood, "openai/whisper-tiny", ("language", "whisper_seconds", "asr_choices"), knows_the_length=True
+    ),
     "model": _Kind(_reward_model, ""),
-    "pitch": _Kind(_pitch),
+    "pitch": _Kind(_pitch, knows_the_length=True),
+    "melody": _Kind(melody_rule, "harmonics", knows_the_length=True),
 }
 _USAGE = ", ".join(name if kind.default_model is None else f"{name}:MODEL" for name, kind in _KINDS.items())
 
@@ -132,7 +144,10 @@ class Rewards:
         setup = Setup(device, asr_choices, whisper_seconds, language, dtype)
         self.loaded = setup.loaded
         self._judges = {name: spec.kind.build(spec.model, setup) for name, spec in parsed.items()}
-        self.fingerprint = fingerprint([sources_of(specs), asr_choices, whisper_seconds, language, max_silence_seconds])
+        is_length_known = any(spec.kind.knows_the_length for spec in parsed.values())
+        self._to_dock = [name for name, spec in parsed.items() if spec.kind.likes_short_clips and not is_length_known]
+        settings = [asr_choices, whisper_seconds, language, max_silence_seconds]
+        self.fingerprint = fingerprint([sources_of(specs), *settings, *self._to_dock])
 
     def score(self, samples: Sequence[Sample], folder: Path = Path(), codec: Codec | None = None) -> list[Sample]:
         """The samples, each with its `reward`, and the other SCORE_FIELDS where they apply.
@@ -140,6 +155,20 @@ class Rewards:
         A clip is `audio` and `sample_rate`, a `file_name` that counts from `folder`, or `codes` that `codec` plays.
         """
         return funcy.lcat(self._score(chunk, folder, codec) for chunk in funcy.chunks(_SAMPLES_AT_ONCE, samples))
+
+    def dock_early_stops(self, scored: Sequence[Sample], groups: Iterable[Sequence[int]] | None = None) -> None:
+        """Unless a judge knows the right length, put each clip below its prompt's sound ones that are much longer."""
+        for name, group in itertools.product(self._to_dock, groups or prompt_groups(scored)):
+            sound = [scored[i] for i in group if "flaw" not in scored[i]]
+            for short in sorted(sound, key=lambda one: -one["measures"]["seconds"]):
+                shares = [short["measures"]["seconds"] / other["measures"]["seconds"] for other in sound]
+                limits = [
+                    other["rewards"][name] - (1 - share)
+                    for other, share in zip(sound, shares, strict=True)
+                    if share < _EARLY_SHARE
+                ]
+                short["rewards"][name] = min([short["measures"][name], *limits])
+                short["reward"] = sum(short["rewards"][part] * weight for part, weight in self.weights.items())
 
     def _score(self, samples: Sequence[Sample], folder: Path, codec: Codec | None) -> list[Sample]:
         samples = [funcy.omit(sample, ["flaw", "heard", "measures"]) for sample in samples]  # of an earlier scoring
@@ -159,7 +188,10 @@ class Rewards:
         total = sum(rewards[name] * weight for name, weight in self.weights.items())
         if not math.isfinite(total):
             raise UserError(f"The sample {sample['id']} got the rewards {rewards}. They must be finite.")
-        details = {"flaw": flaw, "heard": sample.get("heard"), "measures": funcy.project(values, self.speech_columns)}
+        measures = funcy.project(values, self.speech_columns)
+        if self._to_dock:
+            measures["seconds"] = len(sample["audio"]) / sample["sample_rate"]
+        details = {"flaw": flaw, "heard": sample.get("heard"), "measures": measures}
         return {"reward": total, "rewards": rewards} | funcy.compact(details)
 
 

@@ -1,6 +1,5 @@
 """Is a clip in the right voice? The cosine between its speaker embedding and that of a reference recording."""
 
-import importlib.util
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 
 from ..audio.recordings import Clip, read_recording
 from ..data.samples import VOICE_FIELDS, Sample
-from ..errors import UserError, require
+from ..errors import UserError, package_folder, require
 from ..hub import load_from_transformers
 from .judge import FRAME_SECONDS, SAMPLE_RATE, Judge, Setup, frame_levels, silences, wave_of
 
@@ -79,10 +78,7 @@ def _x_vectors(name: str, device: torch.device) -> Embed:
 
 def _resemblyzer(device: torch.device) -> Embed:
     """Resemble AI's weights. Their package's code needs a voice detector that today's setuptools can't import."""
-    package = importlib.util.find_spec("resemblyzer")
-    if package is None or package.origin is None:
-        raise UserError("reward=speaker needs Resemblyzer's weights. Run: pip install --no-deps resemblyzer")
-    weights = torch.load(Path(package.origin).with_name("pretrained.pt"), "cpu", weights_only=True)
+    weights = torch.load(package_folder("resemblyzer", "reward=speaker") / "pretrained.pt", "cpu", weights_only=True)
     model = nn.ModuleDict({"lstm": nn.LSTM(40, 256, 3, batch_first=True), "linear": nn.Linear(256, 256)})
     model.load_state_dict({name: weights["model_state"][name] for name in model.state_dict()})
     model.to(device)

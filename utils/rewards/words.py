@@ -16,6 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 from ..data.samples import Sample
 from ..errors import UserError, require
 from ..hub import load_from_transformers
+from ..text.tags import split_tags
 from .judge import FRAME_SECONDS, SAMPLE_RATE, Errors, Judge, Setup, frame_levels, silences, wave_of
 
 _DIGITS = {word: str(i) for i, word in enumerate("zero one two three four five six seven eight nine".split())}  # noqa: SIM905
@@ -274,7 +275,9 @@ def _recogniser(model: str, setup: Setup) -> Recogniser:
 
 
 def words_of(sample: Sample) -> str:
-    return str(sample["prompt"] if sample.get("transcript") in (None, "") else sample["transcript"])
+    if sample.get("transcript") in (None, ""):
+        return split_tags(str(sample["prompt"]))[1]
+    return str(sample["transcript"])
 
 
 def _spell_digits(words: str) -> str:
