@@ -1,6 +1,5 @@
-"""What `make test-gpu` checks. It needs no network and no data, and in `make test` it runs on the CPU."""
+"""What `make test-gpu` checks of GPTs and codecs. In `make test`, it runs on the CPU."""
 
-import os
 from dataclasses import replace
 
 import numpy as np
@@ -9,12 +8,27 @@ import torch
 
 from bench.audio_steps import CPU_SIZE, build, random_rows
 from tests import plain
-from tests.helpers import metrics, read_jsonl, run, summary, weights, write_jsonl
+from tests.audio.networks import tiny_codec
+from tests.helpers import (
+    DEVICE,
+    TINY,
+    assert_samples_as_on_the_cpu,
+    assert_trains_as_on_the_cpu,
+    metrics,
+    read_jsonl,
+    run,
+    summary,
+    weights,
+    write_jsonl,
+)
+from tests.layouts.test_csm import csm  # noqa: F401
+from tests.layouts.test_flattened import orpheus  # noqa: F401
 from tests.rows import row_of
+from utils.audio.neural_codecs import NeuralCodec
 from utils.data.batch import pack
+from utils.train import hardware
 from utils.train.ranks import pick_device
 
-DEVICE = os.environ.get("NANOPREF_TEST_DEVICE", "cpu")
 SIZES = {"n_layer": 2, "n_kv_head": 2, "n_embd": 64, "d_mlp": 128, "coarse_n_codebooks": 2}
 SIZES |= {"text_codebook_size": 99, "semantic_codebook_size": 50, "coarse_codebook_size": 30}
 CONFIG = replace(
@@ -81,3 +95,71 @@ def test_the_scripts_pretrain_tune_resume_and_sample(tmp_path):
 
     run("sample.py", checkpoint="dpo", prompt="c", temperature=0, max_new_tokens=4, device=DEVICE, out_dir="samples")
     assert read_jsonl(tmp_path / "samples" / "samples.jsonl")[0]["codes"] == [[2, 2, 2]] * 4
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"optimizer": "muon"}, {"depth_n_layer": 1}, {"attention_sliding_window_size": 5}, {"grad_checkpointing": True}],
+    ids=str,
+)
+def test_pretraining(pretrain, options):
+    folder = assert_trains_as_on_the_cpu("train_pretrain.py", **pretrain | options)
+    assert_samples_as_on_the_cpu(checkpoint=folder, prompt="cat", num_samples=5, batch_size=3, guidance_scale=1.5)
+
+
+@pytest.mark.parametrize("options", [{}, {"lora_r": 2}], ids=str)
+def test_dpo_and_its_report(dpo, options):
+    folder = assert_trains_as_on_the_cpu("train_dpo.py", **dpo | options, loss_type="sigmoid", report=True)
+    assert (folder / "report.html").exists()
+    assert_samples_as_on_the_cpu(checkpoint=folder, prompt="the", num_samples=3, top_p=0.9, repetition_penalty=1.2)
+
+
+@pytest.mark.parametrize("options", [{"kl_beta": 0.1}, {"objective": "ipo", "lora_r": 2}], ids=str)
+def test_grpo(text, tmp_path, options):
+    (tmp_path / "judge.py").write_text("def low(sample): return -sum(sample['ids']) / 1000")
+    settings = {"preload_checkpoint": text / "run", "prompts": text / "pairs.jsonl", "reward": "judge.py:low"}
+    settings |= {"max_iters": 3, "batch_size": 16, "num_samples": 4, "max_new_tokens": 8, "log_interval": 1}
+    assert_trains_as_on_the_cpu("train_grpo.py", **settings | options, figures=["train/entropy"])
+    rewards = [[row["train/reward"] for row in metrics(tmp_path / f"run_{i}")[:3]] for i in (0, 1)]
+    assert rewards[1] == pytest.approx(rewards[0])
+
+
+def test_an_aligned_voice(voice):
+    places = {"data_dir": voice / "data", "preload_checkpoint": voice / "run"}
+    assert_trains_as_on_the_cpu("train_pretrain.py", **places, max_iters=2, dropout=0.0, learning_rate=1e-4)
+    assert_samples_as_on_the_cpu(checkpoint=voice / "run", prompt="abca", num_samples=3)
+
+
+def test_csm(csm):  # noqa: F811
+    assert_trains_as_on_the_cpu("train_pretrain.py", data_dir=csm / "data", preload_checkpoint=csm / "csm", max_iters=2)
+    assert_samples_as_on_the_cpu(checkpoint=csm / "csm", prompt="Hi", num_samples=2, max_new_tokens=4)
+
+
+def test_a_flattened_model(orpheus):  # noqa: F811
+    assert_samples_as_on_the_cpu(checkpoint=orpheus / "run", prompt="a", temperature=0, max_new_tokens=20)
+
+
+def test_a_depth_decoder_takes_more_frames_than_a_kernel_takes_sequences():
+    depth = {"n_layer": 1, "n_head": 1, "n_kv_head": 1, "d_head": 8, "n_embd": 8, "d_mlp": 8}
+    config = replace(CONFIG, **TINY | {"block_size": 160, "n_embd": 8, "d_mlp": 8}, depth_decoder=depth)
+    config = replace(config, semantic_shift_factor=0, coarse_shift_factor=0, attention_sliding_window_size=None)
+    (row,) = random_rows(config, 1, False, np.random.default_rng(0))
+    for dtype in ("float32", "bfloat16") if DEVICE == "cuda" else ("float32",):
+        model = build(config, "eager", pick_device(DEVICE), dtype)
+        batch = pack([row_of(config, row)] * (70_000 // len(row.frames)), config).to(model.ranks.device)
+        losses = model(batch)
+        losses.sum().backward()
+        torch.testing.assert_close(losses[-1], losses[0], rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("family", ["Mimi", "Encodec", "Dac"])
+def test_a_codec_gives_the_cpus_codes_and_sound_also_where_training_has_set_tf32(family, tmp_path):
+    tiny_codec(family, tmp_path / "codec")
+    codec = NeuralCodec.fetch(str(tmp_path / "codec"), {"model_type": family.lower()}, 2)
+    wave = np.random.default_rng(0).normal(0, 0.3, 120_000).astype(np.float32)
+    codes = codec.encode(wave)
+    sound = codec.decode(codes)
+    codec.move_to(pick_device(DEVICE))
+    hardware.tune(codec.device, "bfloat16")
+    assert np.array_equal(codec.encode(wave), codes)
+    np.testing.assert_allclose(codec.decode(codes), sound, atol=1e-4 * np.abs(sound).max())
