@@ -32,17 +32,17 @@ soundfont: str | None = None  # a General MIDI .sf2 file; None: TimGM6mb, which 
 n_clips: Count = 12_000  # to pretrain on: the tunes' phrases, in several keys, instruments and tempos
 seed: Whole = 1337  # of the clips, the weights, the prompts and the draws
 # tuning
-rounds: Whole = 4  # each tunes the last round's model on that model's own samples
+rounds: Whole = 6  # each tunes the last round's model on that model's own samples
 prompts_per_round: Count = 300  # each gives one pair: its best sample, and its worst
 reward: list[str] = ["melody"]  # any of rank.py's, such as file.py:function, or human for your own votes
 # stages, each as the config files and flags of its script
 prepare: list[str] = ["config/prepare_tunes.py"]  # prepare_memmap.py
 pretrain: list[str] = ["config/pretrain_tunes.py"]  # train_pretrain.py
-sample: list[str] = ["--num_samples=4", "--batch_size=200"]  # sample.py
+sample: list[str] = ["--num_samples=4", "--temperature=0.9", "--batch_size=200"]  # sample.py
 tune: list[str] = ["config/dpo_tunes.py"]  # train_dpo.py
 # judging
 max_judged: Count = 200  # prompts, whose chords are in no training row
-temperatures: list[NonNegative] = [1.0, 0.8]  # each stage is shown at its best one
+temperatures: list[NonNegative] = [0.9, 0.7]  # each stage is shown at its best one
 device: str = "auto"  # auto takes CUDA, then MPS, then the CPU
 
 config = configure(globals())
@@ -77,7 +77,7 @@ def main() -> None:
             pairing = partial(_make_pairs, models[-1], prompts, place / "samples", pairs)
             stages.once(place.name, key, pairs / "manifest.json", pairing, run_on_it=tuned)
             tuning = {"preload_checkpoint": models[-1], "data_dir": pairs, "out_dir": tuned}
-            run_script("train_dpo.py", tune, **tuning, seed=seed, device=device)
+            run_script("train_dpo.py", ["--report=False", *tune], **tuning, seed=seed, device=device)
             models.append(tuned)
 
         held_out = {split: prompt_takes(splits[split], max_judged, seed=0) for split in ("val", "test")}

@@ -86,17 +86,17 @@ class _MelFrames:
 
         def wave_of(spectrum: Tensor) -> Tensor:
             """As torch.istft, which takes several times as long."""
-            real, imaginary = torch.view_as_real(spectrum).unbind(dim=-1)
-            factor = (real * real).addcmul_(imaginary, imaginary).clamp_(min=1e-30).rsqrt_().mul_(magnitude)
-            pieces = torch.fft.irfft(spectrum * factor, self.window).mul_(taper)
+            factor = magnitude / torch.from_numpy(np.abs(spectrum.numpy())).clamp_(min=1e-15)  # torch's abs is slower
+            pieces = torch.fft.irfft(torch.from_numpy(spectrum.numpy() * factor.numpy()), self.window).mul_(taper)
             return self._overlap_add(pieces)[:, edge : edge + length] * scale
 
         generator = torch.Generator().manual_seed(0)
-        guess = previous = torch.randn(magnitude.shape[:0:-1], dtype=torch.cfloat, generator=generator).T[None]
-        guess = guess.expand(magnitude.shape).contiguous()
+        guess = torch.randn(magnitude.shape[:0:-1], dtype=torch.cfloat, generator=generator).T[None]
+        guess = previous = guess.expand(magnitude.shape).contiguous()
         for _ in range(_GRIFFIN_LIM_ROUNDS):  # with momentum: Perraudin, Balazs and Søndergaard 2013
             current = torch.fft.rfft(F.pad(wave_of(guess), (edge, edge)).unfold(1, self.window, self.hop) * taper)
-            guess, previous = current.add(current - previous, alpha=0.9), current
+            ahead = torch.view_as_real(previous).lerp(torch.view_as_real(current), 1.9)  # complex sums are slow
+            guess, previous = torch.view_as_complex(ahead), current
         wave = wave_of(guess)
         return (wave / wave.abs().amax(dim=1, keepdim=True).clamp(min=1)).numpy()
 
