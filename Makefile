@@ -8,11 +8,12 @@ setup: .venv/.installed
 demo: .venv/.installed
 	$(BIN)/python prepare_memmap.py
 	$(BIN)/torchrun train_pretrain.py config/pretrain_base.py
-	$(BIN)/torchrun train_dpo.py config/dpo_base.py --dpo_beta=5.0 --reward=pitch
-	$(BIN)/python evaluate.py config/evaluate_base.py
-	@echo "Above, the mean reward is pitch accuracy after tuning, and the baseline's is before."
-	@echo "Clips: out/demo_clips/baseline (before) and out/demo_clips/checkpoint (after)"
-	@echo "Report: out/dpo_ipo_beta5.0/report.html"
+	$(BIN)/python sample.py --prompts=data/demo --num_samples=8 --batch_size=200 --out_dir=out/demo/samples
+	$(BIN)/python rank.py --samples=out/demo/samples --reward=pitch --pairs_per_prompt=3
+	$(BIN)/python prepare_memmap.py --input=out/demo/samples/pairs.jsonl --out_dir=out/demo/pairs
+	$(BIN)/torchrun train_dpo.py config/dpo_base.py --data_dir=out/demo/pairs --out_dir=out/demo/tuned --reward=pitch
+	$(BIN)/python compare.py config/compare_base.py
+	@echo "The mean reward is the share of right notes, with each model at its best temperature."
 
 # make music, and perhaps DATA=tunes/ ARGS="--out_dir=out/mine"
 music: .venv/.installed-music

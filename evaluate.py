@@ -2,7 +2,7 @@
 
 $ python evaluate.py --checkpoint=out/pretrain --data_dir=data/demo
 $ python evaluate.py --checkpoint=out/shakespeare --eval_tasks=contexts.jsonl
-$ python evaluate.py --checkpoint=out/dpo_ipo_beta5.0 --baseline=out/pretrain --prompts=data/demo/pairs --reward=pitch
+$ python evaluate.py --checkpoint=out/demo/tuned --baseline=out/pretrain --prompts=data/demo/pairs --reward=pitch
 $ python evaluate.py --checkpoint=out/tuned --baseline=out/speech --prompts=val.csv --reward=wer,cer,speaker,quality
 $ python evaluate.py --checkpoint=out/decision --data_dir=rows.csv --out_dir=out/predictions
 """

@@ -1,45 +1,35 @@
-"""The demo on one seed, beside its control: as many steps of plain SFT on the pairs' chosen sides.
+"""The demo on one seed, beside IPO and plain SFT on the same pairs, and beside DPO at beta 5 on the made-up pairs.
 
 $ python -m bench.demo WORK_FOLDER SEED
 """
 
+import os
 import sys
 from pathlib import Path
 
 from bench.common import run_script
-from utils.data.samples import read_samples
-from utils.preference.comparison import side_by_side, written_change
 
-_SAME_STEPS = ["--batch_size=16", "--max_iters=50", "--warmup_iters=5", "--learning_rate=3e-4", "--weight_decay=0"]
+_DPO = "train_dpo.py config/dpo_base.py"
+_TUNERS = {
+    "dpo": f"{_DPO} --data_dir=pairs",
+    "ipo": f"{_DPO} --data_dir=pairs --loss_type=ipo --dpo_beta=5 --sft_loss_scale=1",
+    "sft": "train_pretrain.py --data_dir=pairs --preload_checkpoint=out/pretrain --max_iters=50 --learning_rate=1e-3",
+    "made_up_pairs": f"{_DPO} --dpo_beta=5.0",
+}
 
 
 def main() -> None:
-    work = Path(sys.argv[1]).resolve()
+    Path(sys.argv[1]).mkdir(parents=True, exist_ok=True)
+    os.chdir(sys.argv[1])
     seed = int(sys.argv[2])
-    pairs = work / "data" / "pairs"
-    start = work / "pretrained"
-    run_script("prepare_memmap.py", out_dir=work / "data", seed=seed)
-    quiet = [f"--seed={seed}", "--report=False"]
-    run_script("train_pretrain.py", "config/pretrain_base.py", *quiet, data_dir=work / "data", out_dir=start)
-    tuning = [*quiet, f"--data_dir={pairs}", f"--preload_checkpoint={start}"]
-    run_script("train_dpo.py", "config/dpo_base.py", *tuning, out_dir=work / "ipo")
-    run_script("train_pretrain.py", *_SAME_STEPS, *tuning, out_dir=work / "sft")
-    judging = ["config/evaluate_base.py", f"--prompts={pairs}", f"--seed={seed}"]
-    run_script("evaluate.py", *judging, checkpoint=work / "ipo", baseline=start, out_dir=work / "ipo_clips")
-    run_script("evaluate.py", *judging, checkpoint=work / "sft", baseline=None, out_dir=work / "sft_clips")
-    clips = {
-        "pretrained": read_samples(work / "ipo_clips" / "baseline")[2],
-        "ipo": read_samples(work / "ipo_clips" / "checkpoint")[2],
-        "sft": read_samples(work / "sft_clips" / "checkpoint")[2],
-    }
-    for ours, theirs in (("ipo", "pretrained"), ("sft", "pretrained"), ("ipo", "sft")):
-        result = side_by_side(clips[ours], clips[theirs])
-        low, high = result["win_rate"]["interval"]
-        print(
-            f"seed {seed}, {ours} {result['mean_reward']:.1%} against {theirs} {result['baseline_mean_reward']:.1%}: "
-            f"{written_change(result['difference'], '.1%')}, wins {result['win_rate']['value']:.1%} "
-            f"({low:.1%} to {high:.1%})"
-        )
+    run_script("prepare_memmap.py", seed=seed)
+    run_script("train_pretrain.py", "config/pretrain_base.py", seed=seed, report=False)
+    run_script("sample.py", prompts="data/demo", num_samples=8, batch_size=200, seed=seed)
+    run_script("rank.py", reward="pitch", pairs_per_prompt=3)
+    run_script("prepare_memmap.py", input="out/samples/pairs.jsonl", out_dir="pairs")
+    for name, line in _TUNERS.items():
+        run_script(*line.split(), out_dir=f"tuned/{name}", seed=seed, report=False)
+    run_script("compare.py", "config/compare_base.py", runs="tuned/*,out/pretrain", seed=seed)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,5 @@
-# The demo: play held-out melodies before and after tuning, and judge their pitch.
-checkpoint = "out/dpo_ipo_beta5.0"
+# After `train_dpo.py config/dpo_base.py --dpo_beta=5.0`: judge held-out melodies before and after tuning.
+checkpoint = "out/dpo_sigmoid_beta5.0"
 baseline = "out/pretrain"
 prompts = "data/demo/pairs"
 reward = "pitch"

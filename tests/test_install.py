@@ -48,9 +48,9 @@ def test_a_wheel_and_a_git_install_hold_one_package_that_does_the_main_job(tmp_p
     call(bin_ / "nanopref", "train_pretrain", "config/pretrain_base.py", *arguments([], TINY | {"max_iters": 2}))
     dpo = ["train_dpo", "config/dpo_base.py", "--dpo_beta=5.0", "--max_iters=2"]
     call(bin_ / "torchrun", "--nproc_per_node=2", f"--master_port={free_port()}", "-m", "nanopref", *dpo)
-    assert summary(tmp_path / "out" / "dpo_ipo_beta5.0")["status"] == "complete"
-    assert (tmp_path / "out" / "dpo_ipo_beta5.0" / "report.html").exists()
-    call(bin_ / "nanopref", "sample", "--checkpoint=out/dpo_ipo_beta5.0", "--prompt=C E G")
+    assert summary(tmp_path / "out" / "dpo_sigmoid_beta5.0")["status"] == "complete"
+    assert (tmp_path / "out" / "dpo_sigmoid_beta5.0" / "report.html").exists()
+    call(bin_ / "nanopref", "sample", "--checkpoint=out/dpo_sigmoid_beta5.0", "--prompt=C E G")
     assert (tmp_path / "out" / "samples" / "00000_000.wav").exists()
     (tmp_path / "rows.csv").write_text("text,label\na,b\n")
     assert "pip install transformers" in call(bin_ / "nanopref", "train_decision", "--data_dir=rows.csv", status=2)
