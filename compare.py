@@ -74,8 +74,8 @@ def _at_its_best(path: Path, listed: list[Prompt], rewards: Rewards, ranks: Rank
     model.layout.refuse(config)
     requests = model.layout.requests(listed, ranks.say, cut_prompts, by_sentence)
     jobs = [(i, k) for i in range(len(listed)) for k in range(num_samples)]
-    sources = [ranks.on_main(model.hash_weights), fingerprint_of(requests), str([one.fields for one in requests])]
-    sources += [rewards.fingerprint, str(rewards.weights), decoder, precision, seed, num_samples]
+    asked = [ranks.on_main(model.hash_weights), fingerprint_of(requests), str([one.fields for one in requests])]
+    sources = [*asked, rewards.fingerprint, str(rewards.weights), decoder, precision, seed, num_samples]
     usual = Sampling.of(config, model.published_sampling)
     tried = []
     for sampling in [replace(usual, temperature=one) for one in temperatures or [usual.temperature]]:

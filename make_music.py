@@ -32,7 +32,7 @@ soundfont: str | None = None  # a General MIDI .sf2 file; None: TimGM6mb, which 
 n_clips: Count = 12_000  # to pretrain on: the tunes' phrases, in several keys, instruments and tempos
 seed: Whole = 1337  # of the clips, the weights, the prompts and the draws
 # tuning
-rounds: Whole = 6  # each tunes the last round's model on that model's own samples
+rounds: Whole = 8  # each tunes the last round's model on that model's own samples
 prompts_per_round: Count = 300  # each gives one pair: its best sample, and its worst
 reward: list[str] = ["melody"]  # any of rank.py's, such as file.py:function, or human for your own votes
 # stages, each as the config files and flags of its script

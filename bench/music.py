@@ -30,7 +30,7 @@ _TUNERS = {
     "sft": "train_pretrain.py --batch_size=16 --epochs=2 --optimizer=muon --learning_rate=1e-3",
     "ipo": "train_dpo.py config/dpo_tunes.py --loss_type=ipo --dpo_beta=1",
 }
-_MORE_PRETRAINING = "config/pretrain_tunes.py --learning_rate=3e-3 --max_iters=1600"  # as long as the rounds take
+_MORE_PRETRAINING = "config/pretrain_tunes.py --learning_rate=3e-3 --max_iters=1700"  # as long as the rounds take
 _GRPO = "--reward=melody --batch_size=96 --learning_rate=3e-4 --val_fraction=0 --epochs=1"
 
 
@@ -97,7 +97,7 @@ def main() -> None:
     tunes, seed = Path(sys.argv[1]), int(sys.argv[3])
     folder = Path(sys.argv[2]) / f"seed_{seed}"
     if not (folder / "report.html").exists():
-        run_script("make_music.py", input=tunes, out_dir=folder, seed=seed)
+        run_script("make_music.py", input=tunes, out_dir=folder, seed=seed, temperatures=0.9)
     splits: dict[str, list[Phrase]] = split_phrases(read_tunes(score_files(tunes), None)[0])
     lines = [f"real tunes: {_written(line_measures(splits['held-out tunes'], splits))}"]
     for system in sys.argv[4:] or ["base", "dpo", "sft", "pretraining", "ipo", "grpo"]:
