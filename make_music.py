@@ -38,11 +38,11 @@ reward: list[str] = ["melody"]  # any of rank.py's, such as file.py:function, or
 # stages, each as the config files and flags of its script
 prepare: list[str] = ["config/prepare_tunes.py"]  # prepare_memmap.py
 pretrain: list[str] = ["config/pretrain_tunes.py"]  # train_pretrain.py
-sample: list[str] = ["--num_samples=4", "--temperature=0.9", "--batch_size=200"]  # sample.py
+sample: list[str] = ["--num_samples=4", "--temperature=0.8", "--batch_size=200"]  # sample.py
 tune: list[str] = ["config/dpo_tunes.py"]  # train_dpo.py
 # judging
 max_judged: Count = 200  # prompts, whose chords are in no training row
-temperatures: list[NonNegative] = [0.9, 0.7]  # each stage is shown at its best one
+temperatures: list[NonNegative] = [0.85, 0.7]  # each stage is shown at its best one
 device: str = "auto"  # auto takes CUDA, then MPS, then the CPU
 
 config = configure(globals())

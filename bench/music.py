@@ -97,7 +97,7 @@ def main() -> None:
     tunes, seed = Path(sys.argv[1]), int(sys.argv[3])
     folder = Path(sys.argv[2]) / f"seed_{seed}"
     if not (folder / "report.html").exists():
-        run_script("make_music.py", input=tunes, out_dir=folder, seed=seed, temperatures=0.9)
+        run_script("make_music.py", input=tunes, out_dir=folder, seed=seed, temperatures=0.85)
     splits: dict[str, list[Phrase]] = split_phrases(read_tunes(score_files(tunes), None)[0])
     lines = [f"real tunes: {_written(line_measures(splits['held-out tunes'], splits))}"]
     for system in sys.argv[4:] or ["base", "dpo", "sft", "pretraining", "ipo", "grpo"]:

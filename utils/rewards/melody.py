@@ -28,6 +28,7 @@ _QUIETEST = 0.02  # of the loudest hop
 _SHORTEST_HOPS = 4  # of a note
 # The rule. Times are in bars, and each of the full marks is about what a usual tune has.
 _LONGEST_PASSING = 0.3
+_MOST_PASSING = 2  # in a row, as between a chord's fifth and its root
 _LEEWAY = 0.06  # a note that starts so near a bar line is on it
 _FULL_FIT = 0.8  # of each bar
 _FULL_CHANGES = 2.5  # of pitch, for each bar
@@ -60,19 +61,18 @@ def melody_score(notes: Sequence[Note], chords: Sequence[Chord], n_bars: float) 
     last = notes[-1]
     held = min(last.stop, len(chords)) - max(last.start, len(chords) - 1)
     rest = np.clip(held / _FULL_REST, 0, 1) * (last.pitch % 12 in chords[-1].tones)
-    length = min(n_bars / len(chords), len(chords) / n_bars)
+    length = min(n_bars / len(chords), len(chords) / n_bars) ** 2
     return float(fit * movement * (1 + rest) / 2 * length)
 
 
 def _fitting_shares(notes: Sequence[Note], chords: Sequence[Chord]) -> np.ndarray:
     """(bars,). Passing notes fit as chord tones do, or the rule would prefer a melody that spells out chords."""
-
-    def is_passing(note: Note, following: Note) -> bool:
-        is_light = note.stop - note.start < _LONGEST_PASSING and (note.start + _LEEWAY) % 1 >= 2 * _LEEWAY
-        chord = chords[min(len(chords) - 1, int(following.start + _LEEWAY))]
-        return is_light and abs(following.pitch - note.pitch) in (1, 2) and following.pitch % 12 in chord.tones
-
-    passing = {note for note, following in itertools.pairwise(notes) if is_passing(note, following)}
+    steps_to_go: dict[Note, float] = {}  # to a chord tone
+    for note, following in reversed(list(itertools.pairwise(notes))):
+        if note.stop - note.start < _LONGEST_PASSING and abs(following.pitch - note.pitch) in (1, 2):
+            chord = chords[min(len(chords) - 1, int(following.start + _LEEWAY))]
+            steps_to_go[note] = 1 if following.pitch % 12 in chord.tones else 1 + steps_to_go.get(following, np.inf)
+    passing = {note for note, n_steps in steps_to_go.items() if n_steps <= _MOST_PASSING}
     return chord_tone_shares(notes, chords, or_among=passing)
 
 
