@@ -22,7 +22,7 @@ from configurator import Count, NonNegative, Positive, configure
 import funcy
 
 from utils.data.contexts import Context
-from utils.data.folder import hash_shards, open_data
+from utils.data.folder import hash_shards, is_data_folder, open_data
 from utils.data.lengths import Needs
 from utils.data.samples import Job, Sample, discard_samples
 from utils.data.selection import by_data_set, examples_of, without_misfits
@@ -31,13 +31,14 @@ from utils.decision.questions import FIELDS, find_tables
 from utils.errors import UserError, exit_on_user_error
 from utils.files import is_ours, read_json, refuse_to_replace, sole_writer, write_json
 from utils.gpt.architecture import fitted_to_rows, settle_architecture
-from utils.gpt.evaluation import data_measures, judged_samples, reranking_benchmark, reranking_measures
+from utils.gpt.evaluation import data_measures, judged_samples, pair_margins, reranking_benchmark, reranking_measures
 from utils.gpt.loaded_model import LoadedModel
 from utils.gpt.sampling_settings import *
 from utils.layouts import layout_of
 from utils.layouts.layout import SPEAKER_SETTINGS
 from utils.model_files import find_model, require_family
 from utils.nn.generation import Sampling
+from utils.pages.margins import MARGIN_FILES, write_margins
 from utils.preference.comparison import as_markdown, mean_rewards, side_by_side, speech_table, table_lines
 from utils.prepare.prompts import ground_truth, read_prompts, with_recordings, with_settings
 from utils.prepare.records import renames_of
@@ -50,7 +51,7 @@ from utils.train.ranks import Ranks, join_ranks
 # models and output
 checkpoint: str = "out/pretrain"  # a run, model folder, .pt file or hub id
 baseline: str | None = None  # another: for win rate under a reward, and for reward accuracy on pairs
-out_dir: str | None = None  # gets evaluation.json, and samples or predictions; None: only print
+out_dir: str | None = None  # gets evaluation.json, and samples, margins or predictions; None: only print
 # loss
 data_dir: str | None = None  # a data folder; or for a decision model, a file of rows
 split: Literal["val", "train"] = "val"  # all of it is read
@@ -154,6 +155,11 @@ def _on_data(path: Path, models: list[LoadedModel], ranks: Ranks) -> dict[str, A
     measure = partial(
         data_measures, [model.losses for model in models], weights=weights, batch_size=batch_size, ranks=ranks
     )
+    if out_dir and data.kind == "pairs":
+        margins = pair_margins([model.losses for model in models], examples, weights, batch_size, ranks)
+        kept = [row for row, margin in margins.items() if margin > 0]
+        page = partial(write_margins, Path(out_dir), data, split, margins, kept, config, config.given)
+        ranks.say(ranks.on_main(page), file=sys.stderr)
     by_set = {name: measure(own) for name, own in by_data_set(examples, data).items() if len(own)}
     return measure(examples) | funcy.compact({"datasets": by_set, "left_out_as_too_long": len(every) - len(examples)})
 
@@ -211,7 +217,13 @@ def _check_settings() -> None:
             read_json(folder / "evaluation.json", 1)  # which refuses a later format
         else:
             refuse_to_replace(folder / name for name in _OUTPUTS)
+        if data_dir and not is_ours(folder / "margins.jsonl") and _holds_pairs(Path(data_dir)):
+            refuse_to_replace(folder / name for name in MARGIN_FILES)
         folder.mkdir(parents=True, exist_ok=True)
+
+
+def _holds_pairs(path: Path) -> bool:
+    return is_data_folder(path) and open_data(path, "").kind == "pairs"
 
 
 if __name__ == "__main__":

@@ -3,14 +3,14 @@
 $ python rank.py --samples=out/samples --reward=wer:openai/whisper-base
 $ torchrun --nproc_per_node=2 rank.py --reward=cer,speaker,quality --normalize_rewards=True
 $ python rank.py --samples=out/samples --reward=human
-$ python rank.py --data_dir=data/pairs --reward=my_reward.py:score --filtered_indices_path=keep.json
+$ python rank.py --samples=ratings.csv --reward=rating --min_margin=20
+$ python rank.py --data_dir=data/pairs --reward=my_reward.py:score --out_dir=out/margins
 """
 
 import os
 import shlex
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from configurator import Count, NonNegative, Positive, Whole, configure
@@ -18,8 +18,15 @@ from configurator import Count, NonNegative, Positive, Whole, configure
 import funcy
 
 from utils.data.folder import hash_shards, open_data
-from utils.data.samples import RECORDING_FIELDS, SCORE_FIELDS, Sample, prompt_groups, read_samples, unfinished_warning
-from utils.data.selection import FILTER_FORMAT
+from utils.data.samples import (
+    RECORDING_FIELDS,
+    SCORE_FIELDS,
+    TABLE_FIELDS,
+    Sample,
+    prompt_groups,
+    read_samples,
+    unfinished_warning,
+)
 from utils.errors import UserError, exit_on_user_error
 from utils.files import (
     check_format,
@@ -28,20 +35,23 @@ from utils.files import (
     is_ours,
     refuse_to_replace,
     sole_writer,
-    write_json,
     write_jsonl,
 )
 from utils.layouts import layout_of_data, sample_of_row
-from utils.pages.listening import Ballot, make_server
+from utils.pages.margins import MARGIN_FILES, write_filter, write_margins
 from utils.preference.pairing import Ranking, pair_by_score, pair_row, spread_within_prompts
+from utils.preference.votes import Ballot
+from utils.prepare.records import renames_of
 from utils.resuming import append_lines, read_lines, work_off
-from utils.rewards.judges import Rewards, unread_settings
+from utils.rewards.judges import Rewards, rating_fields, unread_settings
+from utils.rewards.ratings import rated_once
 from utils.rewards.settings import *
 from utils.train.hardware import tune
 from utils.train.ranks import Ranks, join_ranks
 
 # samples and output
 samples: str = "out/samples"  # a folder that sample.py wrote, or a file of rows like its samples.jsonl
+columns: dict[str, str] | None = None  # for a table with other field names: prompt=THEIR_NAME,file_name=THEIR_NAME
 out_dir: str | None = None  # gets pairs.jsonl, and scores.jsonl or votes.jsonl; None: the samples' folder
 overwrite: bool = False  # score again the samples that have their scores
 # pairs
@@ -50,11 +60,12 @@ min_margin: NonNegative = 0.0  # the least difference in reward that makes a pai
 normalize_rewards: bool = False  # divide each reward by its standard deviation within prompts, before the weights
 win_on_all: bool = False  # the chosen side must score higher on every reward
 # the listening page, with --reward=human
+listeners_per_pair: Count = 1  # who hear each pair; the majority decides
 port: Whole = 8765  # on 127.0.0.1; 0: any free one
 seed: Whole = 1337  # of the order and the sides
-# a filter for pairs that are prepared already
-data_dir: str | None = None  # judge this folder's training pairs, in place of samples
-filtered_indices_path: str | None = None  # and list here those whose chosen side wins by min_margin
+# pairs that are prepared already
+data_dir: str | None = None  # judge its training pairs, in place of samples; out_dir gets their margins, and a page
+filtered_indices_path: str | None = None  # gets the filter of those whose chosen side wins by min_margin
 # hardware
 batch_size: Count = 64  # samples at once, on each rank
 device: str = "auto"  # auto takes CUDA, then MPS, then the CPU
@@ -71,19 +82,21 @@ _RowOf = Callable[[Sample, Sample], Sample]  # chosen, rejected -> a row of pair
 def main() -> None:
     _check_settings()
     with config.call(join_ranks) as ranks:
-        if data_dir and filtered_indices_path:
-            _write_filter(Path(data_dir), Path(filtered_indices_path), ranks)
+        if data_dir:
+            _judge_prepared_pairs(Path(data_dir), ranks)
         else:
             _write_pairs(ranks)
 
 
 def _write_pairs(ranks: Ranks) -> None:
-    folder, source, candidates = read_samples(Path(samples))
+    folder, source, candidates = read_samples(Path(samples), renames_of(columns, TABLE_FIELDS))
     target = Path(out_dir or folder)
     if "coding" not in source and any("codes" in one for one in candidates):
         raise UserError(f"These samples have codes, and {folder} has no config.json to say whose. Copy it beside them.")
     if warning := unfinished_warning(source, len(candidates)):
         ranks.say(warning)
+    for field in rating_fields(reward) if reward != ["human"] else ():
+        candidates = rated_once(candidates, field)
     if n_joined := sum(map(_is_joined, candidates)):
         ranks.say(f"note: {n_joined:,} samples are joined from several sentences, and make no pair: see by_sentence")
     row_of = funcy.partial(pair_row, source=source, audio_folder=os.path.relpath(folder, target))
@@ -93,6 +106,12 @@ def _write_pairs(ranks: Ranks) -> None:
         n_pairs = rank_by(candidates, folder, target, row_of, ranks)
     ranks.say(f"{n_pairs:,} pairs from {len(candidates):,} samples. Prepare them with:")
     ranks.say(f"  python prepare_memmap.py {shlex.quote(f'--input={target}/pairs.jsonl')} --out_dir=data/pairs")
+    if reward == ["human"]:
+        ranks.say(f"Or make them go further, as a reward:\n  {_learning_command(target)}")
+
+
+def _learning_command(target: Path) -> str:
+    return f"python learn_reward.py {shlex.quote(f'--pairs={target}/pairs.jsonl')} --out_dir=out/reward"
 
 
 def _is_joined(sample: Sample) -> bool:
@@ -183,26 +202,31 @@ def _score_up_to_a_fault(batch: list[Sample], folder: Path, rewards: Rewards) ->
 
 
 def _by_ear(candidates: Sequence[Sample], folder: Path, target: Path, row_of: _RowOf, ranks: Ranks) -> int:
+    from utils.pages.listening import make_server  # a reward needs no web server
+
     if ranks.size > 1:
         raise UserError("The listening page is one process. Start it with python, not under torchrun or srun.")
     if any(map(_is_joined, candidates)):
         candidates = funcy.lremove(_is_joined, candidates)
-    ballot = Ballot(candidates, target / "votes.jsonl", pairs_per_prompt, seed)
-    saved: list[tuple[int, int]] = []
+    ballot = Ballot(candidates, target / "votes.jsonl", pairs_per_prompt, seed, listeners_per_pair)
+    saved: list[tuple[tuple[int, int], tuple[int, int]]] = []
 
     def save_pairs() -> None:
-        pairs = ballot.decided()
-        if saved and saved == pairs[: len(saved)]:
-            append_lines(target / "pairs.jsonl", (row_of(candidates[i], candidates[j]) for i, j in pairs[len(saved) :]))
-        else:
-            write_jsonl(target / "pairs.jsonl", (row_of(candidates[i], candidates[j]) for i, j in pairs))
+        pairs = list(ballot.decided().items())
+        n_kept = len(saved) if saved == pairs[: len(saved)] else 0
+        rows = (
+            row_of(candidates[chosen], candidates[rejected]) | {"chosen_votes": n_for, "rejected_votes": n_against}
+            for (chosen, rejected), (n_for, n_against) in pairs[n_kept:]
+        )
+        (append_lines if n_kept else write_jsonl)(target / "pairs.jsonl", rows)
         saved[:] = pairs
 
-    with make_server(ballot, folder, port, save_pairs) as server, suppress(KeyboardInterrupt):
-        if (target / "votes.jsonl").exists():
-            save_pairs()
-        print(f"Open http://127.0.0.1:{server.server_port}/ to vote, and press Ctrl-C here when done.", flush=True)
-        server.serve_forever()
+    server = make_server(ballot, folder, port, save_pairs, _learning_command(target))
+    if (target / "votes.jsonl").exists():
+        save_pairs()
+    print(f"Open http://127.0.0.1:{server.port}/ to vote, and press Ctrl-C here when done.", flush=True)
+    server.serve_forever()
+    print(ballot.summary())
     if not ballot.decided():
         raise UserError("No pair was made, since no vote prefers a side. Run the same command again to go on.")
     saved.clear()
@@ -210,9 +234,11 @@ def _by_ear(candidates: Sequence[Sample], folder: Path, target: Path, row_of: _R
     return len(saved)
 
 
-def _write_filter(folder: Path, path: Path, ranks: Ranks) -> None:
-    if not is_ours(path, "train"):
-        refuse_to_replace([path], "filtered_indices_path")
+def _judge_prepared_pairs(folder: Path, ranks: Ranks) -> None:
+    if filtered_indices_path and not is_ours(Path(filtered_indices_path), "train"):
+        refuse_to_replace([Path(filtered_indices_path)], "filtered_indices_path")
+    if out_dir and not is_ours(Path(out_dir) / "margins.jsonl"):
+        refuse_to_replace(Path(out_dir) / name for name in MARGIN_FILES)
     data = open_data(folder, ranks.on_main(lambda: hash_shards(folder)))
     if data.kind != "pairs" or not data.splits["train"]:
         raise UserError(f"{folder} holds no pairs, and a filter keeps the training pairs that a reward agrees with.")
@@ -224,14 +250,22 @@ def _write_filter(folder: Path, path: Path, ranks: Ranks) -> None:
 
     rows = range(len(data.splits["train"]))
     scores = funcy.lcat(ranks.map(score, funcy.lchunks(batch_size, rows)))
-    pairs = [[rejected, rejected + 1] for rejected in rows[::2]]
-    ranking = _ranking(scores, rewards, pairs, ranks)
-    kept = [pair for pair in pairs if ranking.beats(chosen=pair[1], rejected=pair[0])]
-    if not kept:
-        raise UserError(f"The reward agrees with none of the {len(pairs):,} pairs. Lower min_margin, or check it.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    ranks.on_main(lambda: write_json(path, {"format": FILTER_FORMAT, "train": funcy.lcat(kept)}))
-    ranks.say(f"kept {len(kept):,} of {len(pairs):,} pairs; use {shlex.quote(f'--filtered_indices_path={path}')}")
+    ranking = _ranking(scores, rewards, [[rejected, rejected + 1] for rejected in rows[::2]], ranks)
+    margins = {row: float(ranking.totals[row + 1] - ranking.totals[row]) for row in rows[::2]}
+    kept = [row for row in margins if ranking.beats(chosen=row + 1, rejected=row)]
+    if out_dir:
+        with sole_writer(Path(out_dir), active=ranks.is_main):
+            page = funcy.partial(write_margins, Path(out_dir), data, "train", margins, kept, config, config.given)
+            ranks.say(ranks.on_main(page))
+    if filtered_indices_path:
+        if not kept:
+            raise UserError(
+                f"The reward agrees with none of the {len(margins):,} pairs. Lower min_margin, or check it."
+            )
+        path = Path(filtered_indices_path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        ranks.on_main(lambda: write_filter(path, kept))
+        ranks.say(f"kept {len(kept):,} of {len(margins):,} pairs; use {shlex.quote(f'--filtered_indices_path={path}')}")
 
 
 def _rewards(ranks: Ranks) -> Rewards:
@@ -269,21 +303,26 @@ def _require_ours(folder: Path) -> None:
     refuse_to_replace(record for record in (scores, votes) if not is_ours(record))
     if not is_ours(scores) and not is_ours(votes):
         refuse_to_replace([pairs])
-    if reward != ["human"] and votes.exists() and any("ranked_by" not in row for row in read_lines(pairs)):
+    are_voted = {votes.exists() and "ranked_by" not in row for row in read_lines(pairs)}
+    if reward == ["human"] and False in are_voted:
+        raise UserError(f"{pairs} was made by a reward, and votes won't replace it. Give them another out_dir.")
+    if reward != ["human"] and True in are_voted:
         raise UserError(f"{pairs} was made from listeners' votes, and a reward won't replace it. Give another out_dir.")
 
 
 def _check_settings() -> None:
-    if bool(data_dir) != bool(filtered_indices_path):
+    if data_dir and not (out_dir or filtered_indices_path):
+        raise UserError("Say where the judged pairs go: out_dir for their margins, or filtered_indices_path.")
+    if filtered_indices_path and not data_dir:
         raise UserError("data_dir and filtered_indices_path go together: the folder to judge, and the file to write.")
     if reward == ["human"]:
         for_scores = ["overwrite", "min_margin", "normalize_rewards", "win_on_all", "batch_size", "device", "data_dir"]
         config.refuse([*unread_settings(None), *for_scores], "reward=human")
     else:
         config.refuse(unread_settings(reward), "no reward that is named reads it")
-        config.refuse(["port", "seed"], "only the listening page reads it")
+        config.refuse(["port", "seed", "listeners_per_pair"], "only the listening page reads it")
     if data_dir:
-        config.refuse(["samples", "out_dir", "overwrite", "pairs_per_prompt"], "data_dir's pairs are judged")
+        config.refuse(["samples", "columns", "overwrite", "pairs_per_prompt"], "data_dir's pairs are judged")
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from utils.decision.questions import TYPES, QuestionType
 from utils.decision.report import calibrate_and_report
 from utils.decision.task import open_decision_inputs
 from utils.errors import exit_on_user_error
+from utils.pages.report import page_if_it_fails
 from utils.train.folder import settings_of_the_run
 from utils.train.ranks import join_ranks
 from utils.train.settings import *
@@ -97,13 +98,13 @@ def _objective(outputs: dict[str, Tensor], batch: DecisionBatch) -> tuple[Mean, 
 def main() -> None:
     with config.call(join_ranks) as ranks:
         task, val, test = open_decision_inputs(config, ranks)
-        with start_run(config, ranks, task) as run:
+        with start_run(config, ranks, task) as run, page_if_it_fails(run):
             for step in run.steps(lambda batch: _objective(run.model(batch), batch)[1]):
                 for batch in step.micro_batches():
                     step.backward(*_objective(run.model(batch), batch))
                 step.update()
             if not eval_only:
-                calibrate_and_report(Path(out_dir), ranks, val, test, run.plan.dtype, with_page=report)
+                calibrate_and_report(Path(out_dir), ranks, val, test, run.plan.dtype, with_page=bool(report))
 
 
 if __name__ == "__main__":

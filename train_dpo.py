@@ -19,6 +19,7 @@ from utils.gpt.legacy_settings import LEGACY_SETTINGS, PRETRAINING_ONLY, apply_l
 from utils.gpt.report import judge_of, trial_on_data, write_report
 from utils.gpt.settings import *
 from utils.gpt.task import Inputs, open_inputs
+from utils.pages.report import page_if_it_fails
 from utils.preference.losses import LOSSES, LossType, ScoredPairs, preference_loss, usual_settings
 from utils.preference.reference import NoReference, Reference, load_reference, mean_losses
 from utils.train.folder import settings_of_the_run
@@ -117,7 +118,7 @@ def main() -> None:
     with config.call(join_ranks) as ranks:
         inputs = open_inputs(config, ranks, paired=True)
         weights = inputs.stream_weights
-        with start_run(config, ranks, inputs.task) as run:
+        with start_run(config, ranks, inputs.task) as run, page_if_it_fails(run):
             reference = _reference(run, ranks, inputs)
 
             def measure(batch: Batch) -> dict[str, Mean]:

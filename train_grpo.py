@@ -18,7 +18,8 @@ from utils.errors import UserError, exit_on_user_error
 from utils.gpt.online import open_online_inputs, reference_policy
 from utils.gpt.report import Trial, write_report
 from utils.gpt.rollouts import OnlineInputs, PromptBatch, RolloutMaker, Rollouts, heard_likelihoods
-from utils.pages.report import logged_rows, online_warnings
+from utils.pages.report import logged_rows, page_if_it_fails
+from utils.pages.verdict import online_faults
 from utils.preference.losses import preference_loss, usual_settings
 from utils.rewards.judges import Rewards, parse_rewards, unread_settings
 from utils.rewards.settings import *
@@ -150,7 +151,7 @@ def main() -> None:
                 "note: top_k, top_p and guidance change what is drawn, and the objective doesn't correct for that"
             )
         inputs = open_online_inputs(config, ranks, _has_reference())
-        with start_run(config, ranks, inputs.task) as run:
+        with start_run(config, ranks, inputs.task) as run, page_if_it_fails(run):
             precision = getattr(torch, run.plan.dtype)
             rewards = config.call(Rewards, reward, ranks.device, precision)
             eval_rewards = config.call(Rewards, eval_reward, ranks.device, precision) if eval_reward else None
@@ -180,17 +181,20 @@ def main() -> None:
                         step.backward(*_objective(logp, *fixed[i], rows))
                     step.update()
             if report and not eval_only:
-                write_report(run, _trial(inputs, eval_rewards or rewards), with_before=True)
+                write_report(
+                    run, _trial(inputs, [eval_rewards, rewards] if eval_rewards else [rewards]), with_before=True
+                )
             elif not eval_only:
                 _warn(run, warned)
 
 
-def _trial(inputs: OnlineInputs, judge: Rewards) -> Trial:
+def _trial(inputs: OnlineInputs, judges: list[Rewards]) -> Trial:
     """For the report, with draws that the run hasn't seen."""
     asked, note = inputs.sets["val"] or inputs.sets["train"], "With the run's sampling settings"
     fooled = " The model was tuned for this reward and may have fooled it: eval_reward adds another judge."
     caveat = "" if eval_reward else fooled
-    return Trial(inputs.layout, asked.requests, asked.split, inputs.sampling, seed + 1, note, lambda _: judge, caveat)
+    split = "validation" if inputs.sets["val"] else "training"
+    return Trial(inputs.layout, asked.requests, split, inputs.sampling, seed + 1, note, lambda _: judges, caveat, True)
 
 
 def _has_reference() -> bool:
@@ -200,10 +204,10 @@ def _has_reference() -> bool:
 def _warn(run: Run, warned: set[str]) -> None:
     """Once for each kind, as soon as a validation shows it."""
     if run.ranks.is_main:
-        for metric, warning in online_warnings([*logged_rows(Path(out_dir), limit=1), run.recorder.evaluation]).items():
+        for metric, fault in online_faults([*logged_rows(Path(out_dir), limit=1), run.recorder.evaluation]).items():
             if metric not in warned:
                 warned.add(metric)
-                print(f"warning: {warning}", flush=True)
+                print(f"warning: {fault.headline}. {fault.advice}", flush=True)
 
 
 def _check_settings() -> None:

@@ -18,6 +18,7 @@ from utils.gpt.legacy_settings import LEGACY_SETTINGS, apply_legacy_settings
 from utils.gpt.report import trial_on_data, write_report
 from utils.gpt.settings import *
 from utils.gpt.task import open_inputs
+from utils.pages.report import page_if_it_fails
 from utils.train.folder import settings_of_the_run
 from utils.train.ranks import join_ranks
 from utils.train.settings import *
@@ -119,7 +120,7 @@ def main() -> None:
         train_weights = weights.clone()
         if depth_share < 1:  # so that the streams keep their shares of the loss
             train_weights[1 - len(inputs.layout.shape.depth_streams) :] /= depth_share
-        with start_run(config, ranks, inputs.task) as run:
+        with start_run(config, ranks, inputs.task) as run, page_if_it_fails(run):
 
             def measure(batch: Batch) -> dict[str, Mean]:
                 summed = run.model(batch)

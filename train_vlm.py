@@ -12,6 +12,7 @@ from configurator import Config, Count, NonNegative, Positive, Share, Template, 
 from torch import Tensor
 
 from utils.errors import UserError, exit_on_user_error
+from utils.pages.report import page_if_it_fails
 from utils.preference.losses import LOSSES, LossType, ScoredPairs, preference_loss, usual_settings
 from utils.preference.reference import NoReference, Reference, load_reference, mean_losses
 from utils.train.folder import settings_of_the_run
@@ -133,7 +134,7 @@ def main() -> None:
     _check_settings()
     with config.call(join_ranks) as ranks:
         inputs = open_vision_inputs(config, ranks)
-        with start_run(config, ranks, inputs.task) as run:
+        with start_run(config, ranks, inputs.task) as run, page_if_it_fails(run):
             reference = _reference(run, inputs)
 
             def objective(outputs: dict[str, Tensor], batch: VisionBatch) -> tuple[Mean, dict[str, Mean]]:

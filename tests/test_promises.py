@@ -15,7 +15,7 @@ from tests.helpers import ROOT, metrics, read_jsonl, refused, run
 from utils.data.samples import read_samples
 from utils.errors import UserError
 from utils.files import fingerprint, hash_file
-from utils.pages.listening import Ballot
+from utils.preference.votes import Ballot
 
 RELEASED = ROOT / "tests" / "released"
 DPO = {"data_dir": "pairs", "preload_checkpoint": "pretrain/model", "out_dir": "dpo", "batch_size": 4, "max_iters": 4}

@@ -12,7 +12,7 @@ import nanopref
 from tests.helpers import ROOT, launch, metrics, read_jsonl, run, summary
 from tests.released.runs import RUNS, STEPS, VOICE, VOICE_TIME
 from utils.data.samples import read_samples
-from utils.pages.listening import Ballot
+from utils.preference.votes import Ballot
 
 
 @pytest.fixture(autouse=True)

@@ -9,6 +9,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -67,7 +68,7 @@ def read_lines(path: Path) -> Iterator[Any]:
         return
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
-            if line.endswith(b"\n") and line.strip():
+            if line.strip() and not _is_cut_short(line):
                 try:
                     row = json.loads(line)
                 except ValueError:
@@ -80,10 +81,20 @@ def append_lines(path: Path, rows: Iterable[Any]) -> None:
     with path.open("a+b") as file:
         if file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n":
             file.seek(0)
-            file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
+            if _is_cut_short(last := funcy.last(file)):
+                file.truncate(file.tell() - len(last))
+            else:
+                file.write(b"\n")
         file.write("".join(json.dumps(row, default=str) + "\n" for row in rows).encode())
         file.flush()
         os.fsync(file.fileno())
+
+
+def _is_cut_short(line: bytes) -> bool:
+    """A whole row may lack its newline too, as when an editor has saved the file."""
+    with suppress(ValueError):
+        return not line.endswith(b"\n") and not isinstance(json.loads(line), dict | list)
+    return True
 
 
 def work_off(

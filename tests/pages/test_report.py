@@ -12,22 +12,13 @@ from playwright.sync_api import expect
 
 from tests.data.reading import prepare
 from tests.helpers import metrics, refused, run, write_jsonl
+from tests.pages.conftest import open_report
 from utils.gpt.report import _here_or_on_cpu
 from utils.pages import figures
-from utils.pages.report import answer_of_log, answer_of_rewards, logged_rows, sample_warnings, training_warnings
+from utils.pages.report import logged_rows
+from utils.pages.verdict import answer_of_log, answer_of_rewards
 from utils.preference.comparison import side_by_side
 from utils.train.folder import PRELOADED
-
-
-@pytest.fixture
-def few_curves(monkeypatch):
-    """Drawing takes longer than training."""
-    monkeypatch.setattr(figures, "_PANELS", {"Pair accuracy": figures._PANELS["Pair accuracy"]})
-
-
-def open_report(page, folder):
-    page.goto((folder / "report.html").as_uri())
-    return page.locator("#answer")
 
 
 def test_the_report_is_self_contained_plays_and_shows_text_as_text(page, audio, dpo, tmp_path):
@@ -45,7 +36,7 @@ def test_the_report_is_self_contained_plays_and_shows_text_as_text(page, audio, 
     )
     page.goto(shutil.copy(dpo["out_dir"] / "report.html", tmp_path / "moved.html").as_uri())
     assert "Most pairs (100%) were clipped" in output
-    expect(page.locator(".warning")).to_contain_text("Most pairs")
+    expect(page.locator("h1")).to_contain_text("Most pairs")
     expect(page.locator("td.text").first).to_have_text("<i>a")
     captions = page.locator("figcaption").all_inner_texts()
     assert {"Preference loss", "Implicit rewards", "Reward margin", "Chosen side's cross-entropy by stream"} <= set(
@@ -75,18 +66,6 @@ def test_a_text_run_has_a_report_with_samples(text, tmp_path):
     assert answer_of_log([{"iter": 0, "val/loss": 3}, {"iter": 9, "val/loss": 4}], "").headline.endswith(
         "rose from 3.00 to 4.00"
     )
-
-
-def test_each_way_of_going_wrong_has_its_warning_and_a_sound_run_has_none():
-    sound = [{"val/chosen_loss": 2.0, "train/reward_accuracy": 0.9, "val/reward_accuracy": 0.8}] * 4
-    sound[0] = sound[0] | {"val/reward_margin": 0.1}
-    assert training_warnings(sound) == []
-    assert "less likely" in training_warnings([*sound, {"val/chosen_loss": 2.5}])[0]
-    assert "memorised" in training_warnings([*sound, {"val/reward_accuracy": 0.5}])[0]
-    varied = [{"prompt": "p", "ids": list(range(i, i + 10))} for i in (0, 20, 40)]
-    assert sample_warnings(varied, varied) == []
-    assert "less varied" in sample_warnings(varied, varied[:1] * 3)[0]
-    assert "longer" in sample_warnings(varied, [{"prompt": "p", "ids": list(range(30))}])[0]
 
 
 def test_a_run_at_a_learning_rate_of_zero_reports_no_change(few_curves, page, dpo):
@@ -129,7 +108,7 @@ def test_a_reward_gives_the_verdict_with_before_after_and_an_interval(few_curves
     assert "Unknown reward" in refused("train_dpo.py", **dpo, reward="nope")
     run("train_dpo.py", **dpo, reward="mine.py:a*-1")
     answer = open_report(page, dpo["out_dir"])
-    expect(answer.locator("h1")).to_have_text("Worse on mine.py:a*-1")
+    expect(answer.locator("h1")).to_contain_text("Worse on mine.py:a*-1")
     _, before, after, change = answer.locator("td").all_inner_texts()
     gain, low, _, high = change.replace("(", "").replace(")", "").split()
     assert float(low) < float(gain) == pytest.approx(float(after) - float(before), abs=2e-3)
@@ -141,7 +120,7 @@ def test_a_gain_that_may_be_chance_is_not_called_one(gains, words):
     def scored(values):
         return [{"prompt": str(i), "reward": value, "rewards": {"r": value}} for i, value in enumerate(values)]
 
-    answer = answer_of_rewards(side_by_side(scored(gains), scored([0] * len(gains))), "r", "")
+    answer = answer_of_rewards({"r": side_by_side(scored(gains), scored([0] * len(gains)))}, "")
     assert answer.headline == "Can't tell on r" and words in answer.text
 
 

@@ -26,7 +26,7 @@ from tests.helpers import command, letters_wave, metrics, n_logged, read_jsonl, 
 from tests.peers import save_tiny
 from tests.released.runs import RUNS, SMALL, STEPS, VOICE, VOICE_TIME
 from tests.vision.pictures import photo
-from utils.pages.listening import Ballot
+from utils.preference.votes import Ballot
 from utils.text.tokenizer import fit_tokenizer
 from utils.train.step import Step
 
@@ -121,8 +121,8 @@ def make_samples():
     run("evaluate.py", checkpoint="model.pt", data_dir="clips", out_dir="evaluated")
     ballot = Ballot(read_jsonl(Path("samples/samples.jsonl")), Path("samples/votes.jsonl"), None, 0)
     for turn, choice in enumerate(["a", "undo", "b", "skip"]):
-        ballot.cast(choice, turn, "first")
-    ballot.cast("a", 0, "second")
+        ballot.cast(str(turn), "first", choice, ballot.mark(ballot.next_for("first", "")))
+    ballot.cast("4", "second", "a", ballot.mark(ballot.next_for("second", "")))
     return [[ballot.samples[side]["id"] for side in pair] for pair in ballot.decided()]
 
 

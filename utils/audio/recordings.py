@@ -85,9 +85,13 @@ def read_at_own_rate(clip: Clip) -> tuple[np.ndarray, int]:
 
 def write_wav(path: Path, wave: np.ndarray, sample_rate: int) -> None:
     """By way of memory, since libsndfile wouldn't say why a write failed."""
+    path.write_bytes(wav_bytes(wave, sample_rate))
+
+
+def wav_bytes(wave: np.ndarray, sample_rate: int) -> bytes:
     content = io.BytesIO()
     soundfile.write(content, wave.clip(-1, 1), sample_rate, format="WAV")
-    path.write_bytes(content.getvalue())
+    return content.getvalue()
 
 
 def resample(wave: np.ndarray, rate: float, new_rate: float) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +10,10 @@ import funcy
 import numpy as np
 from pydantic import TypeAdapter
 
-from ..errors import UserError
+from ..errors import UserError, at
 from ..files import Spool, fingerprint, is_ours, read_json
 from ..resuming import read_lines
-from .tables import read_table
+from .tables import read_table, renamed
 
 FORMAT = 1
 Sample = dict[str, Any]  # a row of samples.jsonl: docs/sampling.md lists the fields
@@ -21,19 +21,20 @@ Job = tuple[int, int]  # a prompt's number, and a sample's
 _BATCHES_AT_ONCE = 8  # results are saved after so many
 VOICE_FIELDS = ("speaker_audio", "reference_audio")  # the first is for the judge alone; a model reads the second
 RECORDING_FIELDS = ("file_name", *VOICE_FIELDS)
+TABLE_FIELDS = ("prompt", "text", "file_name")  # of samples that were made elsewhere
 SCORE_FIELDS = ("reward", "rewards", "flaw", "heard", "measures")
 _BOOLEAN = TypeAdapter(bool)
 
 
-def read_samples(path: Path) -> tuple[Path, dict[str, Any], Sequence[Sample]]:
+def read_samples(path: Path, renames: Mapping[str, str] = {}) -> tuple[Path, dict[str, Any], Sequence[Sample]]:
     """The folder, the settings that made it, and its samples. A samples.jsonl made elsewhere has no settings."""
     file = path / "samples.jsonl" if path.is_dir() else path
     if not file.is_file():
         raise UserError(f"There are no samples at {path}. Make some with: python sample.py --out_dir={path}")
     record = file.with_name("config.json")
     settings = read_json(record, FORMAT) if is_ours(record) else {}
-    rows = read_table(file, None, ("prompt", "text", "file_name"))
-    samples = Spool({"id": str(number)} | _checked(*row) for number, row in enumerate(rows))
+    rows = read_table(file, None, (*TABLE_FIELDS, *renames))
+    samples = Spool({"id": str(number)} | _checked(*row, renames) for number, row in enumerate(rows))
     if not samples:
         raise UserError(f"{file} holds no samples. Make some with sample.py.")
     if file.name != "samples.jsonl":  # a selection, whose size says nothing of the sampling
@@ -82,9 +83,11 @@ def prompt_groups(samples: Iterable[Sample]) -> list[list[int]]:
     return list(funcy.group_values((key, i) for i, key in enumerate(keys)).values())
 
 
-def _checked(origin: str, fields: Sample | UserError) -> Sample:
+def _checked(origin: str, fields: Sample | UserError, renames: Mapping[str, str]) -> Sample:
     if isinstance(fields, UserError):
         raise UserError(f"{origin}: {fields} If sampling is unfinished, run the same sample.py command again.")
+    with at(origin):
+        fields = renamed(fields, dict(renames))
     if not _is_prompt(fields.get("prompt")) or not isinstance(fields.get("file_name", fields.get("text")), str):
         raise UserError(f"{origin}: a sample needs a prompt, and its text or file_name. Correct or remove it.")
     for name in RECORDING_FIELDS:
@@ -102,6 +105,19 @@ def _is_prompt(value: Any) -> bool:
     if isinstance(value, list):
         return all(isinstance(turn, dict) and turn.keys() >= {"role", "content"} for turn in value)
     return isinstance(value, str)
+
+
+def prompt_as_text(prompt: str | list[dict[str, Any]]) -> str:
+    """A conversation comes turn by turn."""
+    if isinstance(prompt, str):
+        return prompt
+
+    def said(content: Any) -> str:
+        if not isinstance(content, list):
+            return str(content or "")
+        return "".join(part.get("text") or f"[{part.get('type')}]" for part in content)
+
+    return "\n\n".join(f"{turn['role']}: {said(turn.get('content'))}" for turn in prompt)
 
 
 def first_stream(sample: Sample) -> list[int]:

@@ -13,7 +13,8 @@ import torch
 from ..files import write_json
 from ..model_files import write_card
 from ..pages.figures import add_legend, panel, png
-from ..pages.report import Answer, Section, write_page
+from ..pages.report import Section, write_page
+from ..pages.verdict import Answer
 from ..preference.comparison import mean_with_interval, verdict_of, written_change
 from ..train.ranks import Ranks
 from .calibration import MIN_ROWS, Calibration, Outcomes, Scored, by_type, fit, measures, reliability
@@ -54,7 +55,7 @@ def calibrate_and_report(
             sections: list[Section] = []
             for kind, rows in by_type(tested).items():
                 sections += _sections(kind, rows, calibrations.get(kind, Calibration()), results["test"][kind])
-            write_page(folder, _answer(funcy.lcat(by_type(tested).values())), warnings, sections)
+            write_page(folder, _answer(funcy.lcat(by_type(tested).values())), sections, notes=warnings)
         else:
             for warning in warnings:
                 print(f"warning: {warning}")

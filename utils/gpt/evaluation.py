@@ -61,6 +61,25 @@ def data_measures(
     return {"loss": result["loss"], "perplexity": math.exp(min(result["loss"], 700)), **result}
 
 
+def pair_margins(
+    models: Sequence[Callable[[Batch], Tensor]],
+    examples: Rows | Windows,
+    weights: list[float],
+    batch_size: int,
+    ranks: Ranks,
+) -> dict[int, float]:
+    """By rejected row: the chosen side's mean log-probability minus that row's, less the same under a second model."""
+
+    def margins_of(indices: range) -> list[tuple[int, float]]:
+        batch = examples.batch(indices).to(ranks.device)
+        losses = [mean_losses(model(batch), batch) for model in models]
+        pairs = ScoredPairs.of(losses[0], losses[-1], batch.counts, losses[0].new_tensor(weights), "mean")
+        ratios = pairs.logp - pairs.ref_logp if models[1:] else pairs.logp
+        return list(zip(batch.numbers[::2], ratios.diff(dim=1)[:, 0].tolist(), strict=True))
+
+    return dict(funcy.cat(ranks.map(margins_of, funcy.lchunks(max(1, batch_size // 2), range(len(examples))))))
+
+
 def bits_per_character(summed: Tensor, batch: Batch, layout: Layout, rows: slice = slice(None)) -> dict[str, Mean]:
     """Of text alone. The end token costs bits, and is no character."""
     if layout.holds_recordings or layout.processor.tokenizer is None:

@@ -11,8 +11,9 @@ from ..audio.phrases import BAR_SECONDS, N_BARS, SAMPLE_RATE, Band, Note, Phrase
 from ..audio.recordings import Clip, read_recording
 from ..data.samples import Sample, read_samples
 from ..files import read_json
-from ..pages import figures
-from ..pages.report import Answer, Cell, Section, render_page
+from ..pages import sounds
+from ..pages.report import Cell, Section, grave_faults, render_page
+from ..pages.verdict import Answer
 from ..preference.comparison import side_by_side, written_change, written_mean
 from ..prepare.rendering import Take
 from ..rewards.melody import chord_tone_shares, chords_and_bar, melody_score
@@ -111,13 +112,13 @@ def write_music_page(
         "It writes the melody alone: the piano's chords are added here. Green bands mark each bar's chord tones."
     )
     section = Section("Melodies", note, ["Prompt", "Real tune", *shown], rows)
-    render_page(folder, folder.resolve().name, settings, given, answer, [], [section])
-    return answer.headline
+    faults = grave_faults({stage: Path(row["run"]) for stage, row in stages.items()})
+    return render_page(folder, folder.resolve().name, settings, given, answer, [section], faults)
 
 
 def _cell(phrase: Phrase, melody: np.ndarray, chords: np.ndarray, score: float) -> Cell:
     mix = np.zeros(max(len(melody), len(chords)))
     mix[: len(melody)] += melody
     mix[: len(chords)] += chords
-    sound = figures.sound(mix / max(1, np.abs(mix).max()), SAMPLE_RATE)
-    return {"image": figures.piano_roll(*phrase), "sound": sound, "text": f"{score:.0%}"}
+    sound = sounds.sound(mix / max(1, np.abs(mix).max()), SAMPLE_RATE)
+    return {"image": sounds.piano_roll(*phrase), "sound": sound, "text": f"{score:.0%}"}

@@ -12,25 +12,20 @@ import torch
 
 from ..data.folder import Data
 from ..data.processor import SPEECH_FORMAT_FILE
-from ..data.samples import Sample
+from ..data.samples import Sample, prompt_as_text
 from ..errors import UserError
 from ..layouts import prompts_of_data
 from ..layouts.layout import Layout, Request
 from ..nn.generation import Sampling, published_for
-from ..pages.report import (
+from ..pages.report import Cell, Section, logged_rows, sound_cell, write_page
+from ..pages.verdict import (
     Answer,
-    Cell,
-    Section,
+    Fault,
     answer_of_log,
     answer_of_rewards,
-    is_preference_run,
-    logged_rows,
+    faults_of_rewards,
+    faults_of_samples,
     no_change,
-    online_warnings,
-    sample_warnings,
-    sound_cell,
-    training_warnings,
-    write_page,
 )
 from ..preference.comparison import side_by_side
 from ..train.preloading import own_copy
@@ -41,7 +36,7 @@ if TYPE_CHECKING:
     from ..rewards.judges import Rewards
 
 _T = TypeVar("_T")
-_Judge = Callable[[torch.device], "Rewards"]  # loads them
+_Judge = Callable[[torch.device], list["Rewards"]]  # loads them
 _N_PROMPTS = 8
 _N_JUDGED_PROMPTS = 32  # with a reward
 _N_EACH = 4  # more are sampled than shown, to measure length and variety
@@ -64,6 +59,7 @@ class Trial(NamedTuple):
     note: str  # on those settings
     judge: _Judge | None = None
     caveat: str = ""
+    is_online: bool = False
     command: Callable[[Path, Path | None], str] = lambda folder, start: ""  # that would tell more
 
 
@@ -88,7 +84,7 @@ def judge_of(reward: list[str] | None) -> _Judge | None:
     from ..rewards.judges import Rewards, parse_rewards  # which a run without a reward doesn't need
 
     parse_rewards(reward)
-    return partial(Rewards, reward)
+    return lambda device: [Rewards(reward, device)]
 
 
 def write_report(run: Run, trial: Trial, with_before: bool = False) -> None:
@@ -100,32 +96,40 @@ def write_report(run: Run, trial: Trial, with_before: bool = False) -> None:
 
 def _write(folder: Path, start: Path | None, trial: Trial, with_before: bool, device: torch.device) -> None:
     rows = logged_rows(folder)
-    warnings = training_warnings(rows) + list(online_warnings(rows).values())
+    faults: list[Fault] = []
+    notes = []
     paths = {_AFTER if with_before else "Sample": folder / "model"}
     if with_before and start and start.exists():
         paths = {_BEFORE: start} | paths
     elif with_before:
         cause = f"is no longer at {start}" if start else "isn't known"
-        warnings.append(f"The starting model {cause}, so there are no samples from before tuning.")
-    columns = {name: _here_or_on_cpu(partial(_sample, path, trial), device) for name, path in paths.items()}
+        notes.append(f"The starting model {cause}, so there are no samples from before tuning.")
+    try:
+        columns = {name: _here_or_on_cpu(partial(_sample, path, trial), device) for name, path in paths.items()}
+    except UserError as error:
+        columns = {}
+        faults.append(Fault("The model can't be sampled", str(error), is_grave=True))
     answer = answer_of_log(rows, trial.command(folder, start))
     if (before := columns.get(_BEFORE)) and (after := columns[_AFTER]):
-        warnings += sample_warnings(before, after) if is_preference_run(rows) else []
+        faults += faults_of_samples(before, after, trial.is_online)
         try:
             if before == after:
                 answer = no_change(
                     f"With the same random draws, all {len(after)} samples are the same as before tuning."
                 )
             elif trial.judge:
-                answer = _here_or_on_cpu(partial(_compare, before, after, trial), device)
+                answer, more = _here_or_on_cpu(partial(_compare, before, after, trial), device)
+                faults += more
         except UserError as error:  # the run is done, and the rest of its report still holds
-            warnings.append(f"The reward couldn't judge the samples. {error}")
+            notes.append(f"The reward couldn't judge the samples. {error} Then repeat the command with --report=again.")
     elif trial.judge:
-        warnings.append("The reward wasn't used, since there are no samples from before tuning to compare with.")
+        notes.append("The reward wasn't used, since there are no samples from before tuning to compare with.")
+    if trial.judge and trial.split != "validation":
+        faults.append(Fault("Nothing was held out", "The model was tuned on these prompts. Raise val_fraction."))
     shown = list(zip(*columns.values(), strict=True))[:: _N_EACH if trial.requests[1:] else 1][:_N_SHOWN]
-    cells = [[{"text": row[0]["prompt"]}, *(_cell(sample, trial.layout) for sample in row)] for row in shown]
+    cells = [[{"text": prompt_as_text(row[0]["prompt"])}, *(_cell(one, trial.layout) for one in row)] for row in shown]
     note = f"{trial.note}, and the same random draws in each column." if before else f"{trial.note}."
-    write_page(folder, answer, warnings, [Section("Samples", note, ["Prompt", *columns], cells)] if cells else [])
+    write_page(folder, answer, [Section("Samples", note, ["Prompt", *columns], cells)] if cells else [], faults, notes)
 
 
 def _sample(path: Path, trial: Trial, device: torch.device) -> list[Sample]:
@@ -139,17 +143,21 @@ def _sample(path: Path, trial: Trial, device: torch.device) -> list[Sample]:
     return model.sample(trial.requests, jobs, trial.sampling, trial.seed, _BATCH_SIZE)
 
 
-def _compare(before: list[Sample], after: list[Sample], trial: Trial, device: torch.device) -> Answer:
+def _compare(
+    before: list[Sample], after: list[Sample], trial: Trial, device: torch.device
+) -> tuple[Answer, list[Fault]]:
     assert trial.judge
-    rewards = trial.judge(device)
-    after, before = (rewards.score(samples, codec=trial.layout.player) for samples in (after, before))
-    rewards.dock_early_stops(after + before)
-    comparison = side_by_side(after, before)
+    comparisons = {}
+    for rewards in trial.judge(device):
+        ours, theirs = (rewards.score(samples, codec=trial.layout.player) for samples in (after, before))
+        rewards.dock_early_stops(ours + theirs)
+        terms = (name if weight == 1 else f"{name}*{weight:g}" for name, weight in rewards.weights.items())
+        comparisons[" + ".join(terms)] = comparison = side_by_side(ours, theirs)
     how_sampled = f"Each model made {len(after)} new samples of {comparison['prompts']} {trial.split} prompts."
     if n_cut := sum(sample["is_cut"] for sample in before + after):
         how_sampled += f" Of all these, {n_cut} reached the limit on length."
-    terms = (name if weight == 1 else f"{name}*{weight:g}" for name, weight in rewards.weights.items())
-    return answer_of_rewards(comparison, " + ".join(terms), how_sampled + trial.caveat)
+    faults = [fault for one in comparisons.values() for fault in faults_of_rewards(one)]
+    return answer_of_rewards(comparisons, how_sampled + trial.caveat), faults
 
 
 def _command(data: Data, folder: Path, start: Path | None) -> str:

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import funcy
 
@@ -12,8 +12,9 @@ from ..data.folder import TEST_FOLDER, is_data_folder, open_data
 from ..data.samples import Sample, read_samples
 from ..errors import UserError
 from ..files import read_json, write_jsonl
-from ..pages.report import Answer, Cell, Section, render_page, sound_cell
-from ..preference.comparison import DIFFERENCE, table_lines
+from ..pages.report import Cell, Section, grave_faults, render_page, sound_cell
+from ..pages.verdict import Answer, Fault
+from ..preference.comparison import DIFFERENCE, Table, table_lines
 from ..prepare.records import Record
 
 _REFERENCE_SECONDS = 3.0
@@ -25,6 +26,24 @@ _STAGES = {  # evaluate.py's names -> ours
     DIFFERENCE: "Tuned - pretrained (95% interval)",
 }
 _N_SHOWN = 8
+
+
+class _Quality(NamedTuple):
+    """A voice has it, or nearly has it, within so much of the real recordings."""
+
+    word: str
+    scale: str
+    direction: int
+    within: float
+    nearly_within: float
+
+
+_QUALITIES = {  # by the heading of its measure
+    "WER": _Quality("intelligible", "Word errors, from 0%: lower is better", -1, 0.05, 0.15),
+    "Quality": _Quality("natural", "Predicted listener score, from 1 to 10: higher is better", 1, 0.5, 1.0),
+    "Similarity": _Quality("like the speaker", "Similarity to the speaker, up to 1: higher is better", 1, 0.05, 0.1),
+}
+_OTHER_SCALES = {"CER": "Character errors, from 0%: lower is better", "Flawed": "Clips cut off, empty or long silent"}
 
 
 def speaker_of(record: Record) -> str:
@@ -111,26 +130,48 @@ def write_voice_page(
 ) -> str:
     """Return its headline. `judged` is the out_dir of evaluate.py, and the first of `titles` is the word errors."""
     table = read_json(judged / "evaluation.json")["speech"]
-    headings, *lines = table_lines({stage: table[stage] for stage in _STAGES if stage in table}, titles)
-    errors = next(iter(titles))
-    before, after = (table[stage][errors]["value"] for stage in ("baseline", "checkpoint"))
-    low, high = table[DIFFERENCE][errors]["interval"] or (0, 0)
+    stages, *lines = zip(
+        *table_lines({stage: table[stage] for stage in _STAGES if stage in table}, titles), strict=True
+    )
+    scales = {title: quality.scale for title, quality in _QUALITIES.items()} | _OTHER_SCALES
+    labels = [*(f"{scales[title]} ({name})" for name, title in titles.items()), scales["Flawed"]]
     folders = {
         _STAGES[stage]: judged / stage.replace(" ", "_") for stage in _STAGES if stage in table.keys() - {DIFFERENCE}
     }
     samples = {stage: read_samples(place)[2] for stage, place in folders.items()}
-    answer = Answer(
-        verdict="better" if high < 0 else "worse" if low > 0 else "can't tell",
-        headline=f"Word errors are {before:.1%} after pretraining, and {after:.1%} after tuning",
-        text=f"On {len(samples['Tuned'])} held-out sentences. Under each clip is what the first judge heard.",
-        rows=[[_STAGES[stage], *cells] for stage, *cells in lines],
-        columns=headings,
+    answer = _answer_of_voice(table, titles)._replace(
+        text=f"On {len(samples['Tuned'])} held-out sentences. The judges are models, and the first line sets their "
+        "scores of the tuned voice against those of the recordings. Under each clip is what the first judge heard.",
+        rows=[[label, *cells] for label, (_, *cells) in zip(labels, lines, strict=True)],
+        columns=["Measure", *(_STAGES[stage] for stage in stages[1:])],
     )
     shown = zip(*(own[:_N_SHOWN] for own in samples.values()), strict=True)
     rows = [[{"text": clips[0]["prompt"]}, *map(_cell, folders.values(), clips)] for clips in shown]
     sections = [Section("Clips", "All but the recordings are synthetic speech.", ["Prompt", *folders], rows)]
-    render_page(folder, folder.resolve().name, settings, given, answer, [], sections)
-    return answer.headline
+    faults = grave_faults({"pretraining": folder / "pretrained", "tuning": folder / "tuned"})
+    errors = next(iter(titles))
+    if table[DIFFERENCE][errors]["interval"][0] > 0:
+        faults.append(Fault("Tuning has raised the word errors", "Use the voice in pretrained/."))
+    return render_page(folder, folder.resolve().name, settings, given, answer, sections, faults)
+
+
+def _answer_of_voice(table: Table, titles: dict[str, str]) -> Answer:
+    """The first judge of each quality decides."""
+    findings = {}
+    for title, quality in _QUALITIES.items():
+        name = funcy.first(name for name in titles if titles[name] == title and name in table["real recordings"])
+        if name:
+            ours, real = (table[stage][name]["value"] for stage in ("checkpoint", "real recordings"))
+            gap = quality.direction * (real - ours)
+            findings[quality.word] = (
+                "" if gap <= quality.within else "nearly " if gap <= quality.nearly_within else "not "
+            )
+    headline = "The voice is " + ", ".join(degree + word for word, degree in findings.items())
+    if unjudged := [quality.word for quality in _QUALITIES.values() if quality.word not in findings]:
+        headline += f". No judge says whether it is {' or '.join(unjudged)}"
+    if findings["intelligible"] == "not ":
+        return Answer("worse", headline, "")
+    return Answer("doubtful" if unjudged or any(findings.values()) else "better", headline, "")
 
 
 def _cell(folder: Path, sample: Sample) -> Cell:

@@ -7,9 +7,10 @@ from typing import Any
 import funcy
 
 from ..audio.recordings import Clip, read_at_own_rate
-from ..data.samples import Sample, read_samples
+from ..data.samples import Sample, prompt_as_text, read_samples
 from ..preference.comparison import ranking_lines
-from .report import Answer, Cell, Section, render_page, sound_cell
+from .report import Cell, Section, render_page, sound_cell
+from .verdict import Answer
 
 _N_PROMPTS = 4
 _N_RUNS = 6  # whose samples are shown
@@ -31,10 +32,9 @@ def write_ranking_page(
     places = [folder / row["samples"] for row in shown]
     firsts = (funcy.distinct(read_samples(place)[2], key=lambda one: str(one["prompt"])) for place in places)
     by_prompt = funcy.take(_N_PROMPTS, zip(*firsts, strict=False))
-    rows = [[{"text": str(samples[0]["prompt"])}, *map(_cell, places, samples)] for samples in by_prompt]
+    rows = [[{"text": prompt_as_text(samples[0]["prompt"])}, *map(_cell, places, samples)] for samples in by_prompt]
     section = Section("Samples", "", ["Prompt", *(row["run"] for row in shown)], rows)
-    render_page(folder, folder.resolve().name, settings, given, answer, [], [section])
-    return headline
+    return render_page(folder, folder.resolve().name, settings, given, answer, [section])
 
 
 def _cell(folder: Path, sample: Sample) -> Cell:

@@ -24,8 +24,10 @@ from ..files import fingerprint, hash_file
 from ..hub import load_from_transformers
 from . import settings as defaults
 from .judge import Errors, Judge, Setup, flaw_of, need
+from .learnt import MOST, REWARD_FILE, LearntReward, learnt_reward
 from .melody import melody_rule
 from .quality import predicted_quality
+from .ratings import given_rating
 from .voices import speaker_similarity
 from .words import character_errors, text_likelihood, word_errors
 
@@ -107,6 +109,8 @@ _KINDS = {
         text_likelihood, "openai/whisper-tiny", ("language", "whisper_seconds", "asr_choices"), knows_the_length=True
     ),
     "model": _Kind(_reward_model, ""),
+    "learnt": _Kind(learnt_reward, ""),
+    "rating": _Kind(given_rating, "rating"),
     "pitch": _Kind(_pitch, knows_the_length=True),
     "melody": _Kind(melody_rule, "harmonics", knows_the_length=True),
 }
@@ -188,7 +192,7 @@ class Rewards:
         total = sum(rewards[name] * weight for name, weight in self.weights.items())
         if not math.isfinite(total):
             raise UserError(f"The sample {sample['id']} got the rewards {rewards}. They must be finite.")
-        measures = funcy.project(values, self.speech_columns)
+        measures = funcy.project(values, [*self.speech_columns, *self._to_dock])
         if self._to_dock:
             measures["seconds"] = len(sample["audio"]) / sample["sample_rate"]
         details = {"flaw": flaw, "heard": sample.get("heard"), "measures": measures}
@@ -213,6 +217,10 @@ def parse_rewards(specs: list[str] | None) -> dict[str, _Spec]:
 
 def hears_voices(specs: list[str]) -> bool:
     return any(_kind_and_model(spec.partition("*")[0])[0] is _KINDS["speaker"] for spec in specs)
+
+
+def rating_fields(specs: list[str] | None) -> list[str]:
+    return [spec.model for spec in parse_rewards(specs).values() if spec.kind is _KINDS["rating"]]
 
 
 def sources_of(specs: list[str] | None) -> dict[str, Any]:
@@ -240,11 +248,15 @@ def _kind_and_model(name: str) -> tuple[_Kind, str]:
     kind = _KINDS.get(prefix)
     if kind is None or kind.default_model == (None if model else ""):
         raise UserError(f"Unknown reward '{name}'. Use {_USAGE} or file.py:function; or human alone.")
+    if prefix == "learnt" and LearntReward.open(Path(model)).kind == "audio":
+        kind = kind._replace(flaw_penalty=2 * MOST + 1, likes_short_clips=True)
     return kind, model or kind.default_model or ""
 
 
 def _source_of(spec: _Spec) -> Any:
     path = Path(spec.model.partition(":")[0])
+    if spec.kind.build is learnt_reward:
+        return hash_file(Path(spec.model) / REWARD_FILE)
     if spec.model and path.is_dir():
         return sorted((file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in path.iterdir())
     return hash_file(path) if path.is_file() else spec.model

@@ -49,6 +49,7 @@ class Run:
     log_interval: int
     spike_factor: float | None
     debug_gradients: bool
+    report: bool | str
     _progress: Progress = field(default_factory=Progress)
     _epochs: float = 0.0
     _has_stalled: bool = False
@@ -56,6 +57,8 @@ class Run:
 
     def steps(self, measure: Measure) -> Iterator[Step]:
         """Yield the steps that are left. The caller runs each one's micro-batches, then calls its `update`."""
+        if self.report == "again":
+            return
         if self.recorder.resumes:
             self._progress = self.checkpoints.restore(set_aside=self.optimizer is not None)
             self.ranks.say(f"resuming from step {self._progress.iter}")
@@ -129,7 +132,7 @@ class Run:
             yield step
             speed.seconds += time.perf_counter() - step_started
             n_made += 1
-            if is_logged:
+            if is_logged or not step.is_finite:
                 seconds_left = (time.perf_counter() - started) / n_made * (n_steps - now - 1)
                 row = {"iter": now, "epoch": self._epochs, **step.metrics, **row, **speed.report()}
                 self.recorder.log(row, seconds_left)

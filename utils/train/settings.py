@@ -46,7 +46,7 @@ eval_interval: Whole = 250  # steps between evaluations; 0: only at the end
 eval_iters: Count | None = 20  # global batches in the fixed validation subset; None: the whole split
 full_validation: bool | None = None  # on the whole split, after each epoch and at the end; None: if an epoch passes
 log_interval: Count = 10  # steps between lines of metrics
-report: bool = True  # at the end, write report.html, with samples and warnings
+report: bool | Literal["again"] = True  # at the end, write report.html; again: only that, for a finished run
 csv_log: bool = False  # also write metrics.csv
 tensorboard_log: bool = False  # also write events to tensorboard/ in out_dir
 wandb_log: bool = False  # also log to Weights & Biases; WANDB_MODE=offline needs no account

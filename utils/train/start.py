@@ -50,7 +50,7 @@ def start_run(config: Config, ranks: Ranks, task: Task) -> Iterator[Run]:
         # Frozen weights aren't checkpointed: they are still those of the start.
         tensors: dict[str, Any] = {"model": {n: w.detach() for n, w in model.parameters.items() if w.requires_grad}}
         optimizer = None
-        if not config.eval_only:
+        if not config.eval_only and config.report != "again":
             make = config.call(_optimizer_maker, task.model.blocks, plan.dtype)
             optimizer = Optimizer(model.parameters, make, config.weight_decay, config.grad_clip, task.model.part_rates)
             tensors["optimizer"] = optimizer.state()
@@ -137,7 +137,10 @@ def _resume_or_start(config: Config, ranks: Ranks, task: Task, plan: Plan) -> Re
     resumed = ranks.on_main(
         partial(folder.resumed_run, new, has_own_decay, config.resume, config.overwrite, config.eval_only)
     )
-    if resumed and not config.eval_only and ranks.on_main(partial(folder.is_complete, plan.n_steps)):
+    is_complete = bool(resumed) and ranks.on_main(partial(folder.is_complete, plan.n_steps))
+    if config.report == "again" and not is_complete:
+        raise UserError(f"report=again needs a finished run, and {folder.path} holds none. Leave it out to train.")
+    if is_complete and not config.eval_only and config.report != "again":
         ranks.say(f"The run in {folder.path} is complete. Unless it stopped early, a larger max_iters extends it.")
         raise SystemExit(0)
     if config.eval_only and not resumed and not task.preloaded:

@@ -10,7 +10,8 @@ from matplotlib.figure import Figure
 
 from ..nn.generation import Sampling
 from ..pages.figures import png
-from ..pages.report import Cell, Section, answer_of_log, logged_rows, training_warnings, write_page
+from ..pages.report import Cell, Section, logged_rows, write_page
+from ..pages.verdict import answer_of_log
 from .answering import Answerer
 from .examples import Scenes
 from .foveated import Foveated
@@ -33,8 +34,7 @@ def write_vision_report(folder: Path, examples: Scenes) -> None:
     if isinstance(answerer.model, Foveated):
         note += " Yellow marks the last encoder layer's attention: the static query's first, then that of each glance."
     section = Section("Answers", note, ["Prompt", "Given", "The model", "Frames"], rows)
-    logged = logged_rows(folder)
-    write_page(folder, answer_of_log(logged, _commands(folder)), training_warnings(logged), [section])
+    write_page(folder, answer_of_log(logged_rows(folder), _commands(folder)), [section])
 
 
 def _commands(folder: Path) -> str:
