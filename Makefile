@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo music voice test test-gpu test-slurm test-install
+.PHONY: setup demo music voice test test-firefox test-gpu test-slurm test-install
 
 setup: .venv/.installed
 
@@ -28,6 +28,10 @@ test: .venv/.installed-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -rs
+
+FIREFOX ?= /usr/bin/firefox-esr
+test-firefox: .venv/.installed-test
+	FIREFOX=$(FIREFOX) OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 tests/pages/test_listening.py tests/pages/test_verdict.py
 
 # With the Python on the path, whose torch must have CUDA. It installs nothing, and needs pytest.
 DEVICE ?= cuda

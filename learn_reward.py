@@ -50,8 +50,13 @@ def main() -> None:
     tune(pick_device(device), "float32")
     features = features_of(kind, name, pick_device(device))
     votes = torch.tensor([_votes(record) for record in records])
-    bar = progress_bar(records, "encoding", "pairs")
-    sides = torch.stack([torch.stack([features(_as_sample(record, side)) for side in record.sides]) for record in bar])
+
+    @funcy.memoize(key_func=lambda record, side: str([record.prompt, side]))  # a sample may be in several pairs
+    def encoded(record: Record, side: Side) -> torch.Tensor:
+        return features(_as_sample(record, side))
+
+    in_turn = progress_bar(records, "encoding", "pairs")
+    sides = torch.stack([torch.stack([encoded(record, side) for side in record.sides]) for record in in_turn])
     differences = sides[:, 1] - sides[:, 0]  # (pairs, features)
 
     groups = _related(records)

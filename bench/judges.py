@@ -3,6 +3,7 @@
 $ python -m bench.judges words SENTENCES [--reward=wer:openai/whisper-base] [--clips=73]
 $ python -m bench.judges speaker SPEAKERS [--reward=speaker:MODEL]
 $ python -m bench.judges quality RATINGS [--reward=quality:MODEL]
+$ python -m bench.judges learnt RATINGS
 
 SENTENCES and SPEAKERS have a metadata.csv with a split column. RATINGS has a metadata.jsonl of file_name, utterance
 and the listeners' score, from 0 to 100.
@@ -12,6 +13,7 @@ import argparse
 import csv
 import itertools
 import json
+import tempfile
 import time
 from pathlib import Path
 
@@ -19,7 +21,9 @@ import funcy
 import numpy as np
 import torch
 
+from bench.common import run_script
 from utils.audio.recordings import Clip, read_recording
+from utils.files import write_jsonl
 from utils.rewards.judge import SAMPLE_RATE
 from utils.rewards.judges import Rewards
 from utils.rewards.voices import speaker_embedder
@@ -98,9 +102,26 @@ def _quality(folder: Path, rewards: Rewards) -> None:
         print(f"{np.mean(agreements):.1%} of {len(agreements)} pairs {label} are ordered as listeners did")
 
 
+def _learnt(folder: Path) -> None:
+    """On the same pairs as `_quality`. With eight utterances, learn_reward.py holds out one at a time."""
+    rows = [json.loads(line) for line in (folder / "metadata.jsonl").read_text().splitlines()]
+    pairs = [
+        {"prompt": better["utterance"]}
+        | {
+            f"{side}_audio": folder.resolve() / row["file_name"]
+            for side, row in (("chosen", better), ("rejected", worse))
+        }
+        for better, worse in itertools.permutations(rows, 2)
+        if better["score"] - worse["score"] >= 20 and better["utterance"] == worse["utterance"]
+    ]
+    with tempfile.TemporaryDirectory() as scratch:
+        write_jsonl(Path(scratch) / "pairs.jsonl", pairs)
+        run_script("learn_reward.py", pairs=scratch, out_dir=scratch)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("job", choices=("words", "speaker", "quality"))
+    parser.add_argument("job", choices=("words", "speaker", "quality", "learnt"))
     parser.add_argument("folder", type=Path)
     parser.add_argument("--reward")
     parser.add_argument("--split", default="val")
@@ -112,6 +133,8 @@ def main() -> None:
         _words(given.folder, given.split, given.clips, rewards)
     elif given.job == "speaker":
         _speaker(given.folder, given.split, (given.reward or "speaker:resemblyzer").partition(":")[2])
+    elif given.job == "learnt":
+        _learnt(given.folder)
     else:
         _quality(given.folder, Rewards([given.reward or "quality"], _CPU))
 

@@ -23,6 +23,7 @@ ENCODERS = {"audio": "openai/whisper-tiny", "text": "sentence-transformers/all-M
 Features = Callable[[Sample], Tensor]
 _WINDOW = 30 * SAMPLE_RATE  # the most that Whisper hears
 _HOP = 320  # samples from one of its states to the next
+_ENDING = 20  # states, which last 0.4 s
 _SHORTEST = SAMPLE_RATE // 10
 
 
@@ -64,7 +65,8 @@ def learnt_reward(folder: str, setup: Setup) -> Judge:
     reward = LearntReward.open(Path(folder))
     if reward.revision:
         hub.revisions[reward.encoder] = reward.revision
-    features, weights = features_of(reward.kind, reward.encoder, setup.device), torch.tensor(reward.weights)
+    autocast = torch.autocast(setup.device.type, setup.dtype, enabled=setup.dtype != torch.float32)
+    features, weights = autocast(features_of(reward.kind, reward.encoder, setup.device)), torch.tensor(reward.weights)
     return lambda samples: [float((features(one) @ weights + reward.bias).clamp(-MOST, MOST)) for one in samples]
 
 
@@ -103,7 +105,7 @@ def features_of(kind: str, encoder: str, device: torch.device) -> Features:
 
 
 def _sound_features(name: str, device: torch.device) -> Features:
-    """Of every layer: its mean state, and how fast that changes."""
+    """Of every layer: its mean state and how fast that changes, over the whole clip and over its ending."""
     whisper = hub.load_from_transformers("AutoModel", name, "encoder", dtype=torch.float32)
     if whisper.config.model_type != "whisper":
         raise UserError(f"encoder={name} is no Whisper, which recordings need. Try {ENCODERS['audio']}.")
@@ -120,8 +122,9 @@ def _sound_features(name: str, device: torch.device) -> Features:
 
     def features(sample: Sample) -> Tensor:
         wave = wave_of(sample)
-        states = torch.cat([states_of(part) for part in np.array_split(wave, 1 + len(wave) // _WINDOW)])
-        return torch.cat([states.mean(dim=0), (states[2:] - states[:-2]).abs().mean(dim=0)]).cpu()
+        states = torch.cat([states_of(part) for part in np.array_split(wave, 1 + len(wave) // _WINDOW)]).float()
+        changes = (states[2:] - states[:-2]).abs()
+        return torch.cat([part.mean(dim=0) for part in (states, changes, states[-_ENDING:], changes[-_ENDING:])]).cpu()
 
     return features
 
@@ -138,6 +141,6 @@ def _text_features(name: str, device: torch.device) -> Features:
         inputs = tokenizer([(prompt_as_text(sample["prompt"]), need(sample, "text"))], truncation=True, max_length=room)
         start = next((i for i, part in enumerate(inputs.sequence_ids()) if part == 1), -1)
         layers = encoder(**inputs.convert_to_tensors("pt").to(device), output_hidden_states=True).hidden_states
-        return torch.cat(layers, dim=2)[0, start:].mean(dim=0).cpu()
+        return torch.cat(layers, dim=2)[0, start:].float().mean(dim=0).cpu()
 
     return features
