@@ -28,10 +28,10 @@ from utils.text.tags import split_tags
 
 _TUNERS = {
     "sft": "train_pretrain.py --batch_size=16 --epochs=2 --optimizer=muon --learning_rate=1e-3",
-    "ipo": "train_dpo.py config/dpo_tunes.py --loss_type=ipo --dpo_beta=1",
+    "ipo": "train_dpo.py config/dpo_tunes.py --loss_type=ipo --dpo_beta=2",
 }
 _MORE_PRETRAINING = "config/pretrain_tunes.py --learning_rate=3e-3 --max_iters=1700"  # as long as the rounds take
-_GRPO = "--reward=melody --batch_size=96 --learning_rate=3e-4 --val_fraction=0 --epochs=1"
+_GRPO = "--reward=melody --batch_size=48 --learning_rate=3e-4 --val_fraction=0 --max_iters=200"  # 9,600 samples
 
 
 def _tuned(system: str, folder: Path, seed: int) -> Path:
@@ -102,7 +102,7 @@ def main() -> None:
     lines = [f"real tunes: {_written(line_measures(splits['held-out tunes'], splits))}"]
     for system in sys.argv[4:] or ["base", "dpo", "sft", "pretraining", "ipo", "grpo"]:
         model = _tuned(system, folder, seed)
-        best = _judged(model, folder, "val", reward="melody", temperatures="1,0.85,0.7", batch_size=200)[0]
+        best = _judged(model, folder, "val", reward="melody", temperatures="1,0.85,0.7,0.55", batch_size=200)[0]
         sampling = {"temperature": best["temperature"], "num_samples": 2, "batch_size": 200}
         row, samples = _judged(model, folder, "test", reward="melody:swiftf0", **sampling)
         measures = line_measures(funcy.lmap(as_phrase, samples), splits) | _kept(samples, folder / "data")

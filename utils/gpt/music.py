@@ -25,13 +25,13 @@ _CHORD_LEVEL = 0.5  # under a melody
 _EXPLANATION = (
     "The score is a rule that stands in for a listener: the melody fits the chords, moves, and comes to rest. Here it "
     "reads the notes that SwiftF0 hears, which took no part in tuning, on {n} prompts whose chords are in no training "
-    "row. The other columns were not rewarded. Steps are the moves of one or two semitones, and the distance is that "
-    "between the shares of steps, thirds and larger leaps here and in the real tunes."
+    "row. Of the other columns, only chord tones are rewarded. Steps are the moves of one or two semitones, and the "
+    "distance is that between the shares of steps, thirds and larger leaps here and in the real tunes."
 )
 
 
 def line_measures(melodies: Sequence[Phrase], splits: Mapping[str, list[Phrase]]) -> dict[str, float]:
-    """Shares, none of which is a reward."""
+    """Shares. But for chord tones, the rule reads none of them."""
     shares, real_shares = (_interval_shares(phrases) for phrases in (melodies, splits["held-out tunes"]))
     trained = {run for phrase in splits["train"] for run in _runs(phrase)}
     return {
