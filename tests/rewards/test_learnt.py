@@ -11,6 +11,7 @@ import torch
 from tests.data.reading import prepare
 from tests.helpers import read_jsonl, refused, run, tone, write_jsonl
 from tests.rewards.test_on_device import save_whisper
+from utils.rewards.judges import Rewards
 from utils.rewards.learnt import fit_head
 
 GOOD, BAD = ["lovely", "wonderful", "great", "superb", "kind"], ["awful", "terrible", "nasty", "horrid", "rude"]
@@ -44,6 +45,9 @@ def test_ratings_of_clips_become_pairs_and_then_a_reward_that_ranks_new_clips(tm
     assert "100.0% of 20 held-out pairs" in run("learn_reward.py", pairs="rated", encoder="whisper", out_dir="reward")
     run("rank.py", **table("new", [205, 3050, 3020, 215]), reward="learnt:reward")
     assert [Path(pair["chosen_audio"]).name for pair in read_jsonl(Path("new/pairs.jsonl"))] == ["new1.wav", "new2.wav"]
+    halved = Rewards(["learnt:reward"], torch.device("cpu"), torch.bfloat16)
+    (scored,) = halved.score([{"id": "0", "prompt": "p", "file_name": "new0.wav"}])
+    assert scored["reward"] == pytest.approx(read_jsonl(Path("new/scores.jsonl"))[0]["reward"], abs=0.3)
 
 
 def test_a_log_of_likes_and_skips_gives_each_text_its_mean(tmp_path):
@@ -53,6 +57,8 @@ def test_a_log_of_likes_and_skips_gives_each_text_its_mean(tmp_path):
     assert [row["reward"] for row in read_jsonl(tmp_path / "scores.jsonl")] == [0.5, 0, 1]
     assert [(pair["chosen"], pair["rejected"]) for pair in read_jsonl(tmp_path / "pairs.jsonl")] == [("d", "b")]
     assert "rating:FIELD" in refused("rank.py", samples="log.jsonl", reward="rating:stars")
+    write_jsonl(tmp_path / "log.jsonl", [{"prompt": "p", "text": str(one), "rating": one} for one in (4, "skip")])
+    assert "mixes numbers with words" in refused("rank.py", samples="log.jsonl", reward="rating")
     for rating in ("4,5", "nan", "meh"):
         write_jsonl(tmp_path / "log.jsonl", [{"prompt": "p", "text": "a", "rating": rating}])
         assert f"has the rating '{rating}'" in refused("rank.py", samples="log.jsonl", reward="rating")

@@ -110,7 +110,7 @@ def test_a_flawed_sample_lies_below_the_worst_sound_one(deaf):
     rewards = Rewards(["wer:ctc", "cer:ctc", "speaker:xvector"], CPU)
     heard = rewards.score([clip(noise, "a", reference_audio="voice.wav")])[0]["heard"]["ctc"]
     samples = [
-        clip(np.r_[noise, np.sin(np.arange(35 * RATE) / 5)], "q"),
+        clip(np.r_[noise, np.sin(np.arange(35 * RATE) ** 1.2 / 50)], "q"),
         clip(noise, heard, is_cut=True),
         clip(np.pad(noise, (0, 3 * RATE)), heard),
         clip(noise[:0], heard),

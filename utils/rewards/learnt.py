@@ -65,8 +65,8 @@ def learnt_reward(folder: str, setup: Setup) -> Judge:
     reward = LearntReward.open(Path(folder))
     if reward.revision:
         hub.revisions[reward.encoder] = reward.revision
-    autocast = torch.autocast(setup.device.type, setup.dtype, enabled=setup.dtype != torch.float32)
-    features, weights = autocast(features_of(reward.kind, reward.encoder, setup.device)), torch.tensor(reward.weights)
+    features = features_of(reward.kind, reward.encoder, setup.device, setup.dtype)
+    weights = torch.tensor(reward.weights)
     return lambda samples: [float((features(one) @ weights + reward.bias).clamp(-MOST, MOST)) for one in samples]
 
 
@@ -99,12 +99,14 @@ def held_out_margins(differences: Tensor, votes: Tensor, folds: Sequence[Sequenc
     return margins
 
 
-def features_of(kind: str, encoder: str, device: torch.device) -> Features:
+def features_of(kind: str, encoder: str, device: torch.device, dtype: torch.dtype = torch.float32) -> Features:
     """One sample at a time: padding would make its features depend on its batch."""
-    return torch.no_grad()((_sound_features if kind == "audio" else _text_features)(encoder, device))
+    return torch.no_grad()(
+        _sound_features(encoder, device, dtype) if kind == "audio" else _text_features(encoder, device)
+    )
 
 
-def _sound_features(name: str, device: torch.device) -> Features:
+def _sound_features(name: str, device: torch.device, dtype: torch.dtype) -> Features:
     """Of every layer: its mean state and how fast that changes, over the whole clip and over its ending."""
     whisper = hub.load_from_transformers("AutoModel", name, "encoder", dtype=torch.float32)
     if whisper.config.model_type != "whisper":
@@ -118,11 +120,13 @@ def _sound_features(name: str, device: torch.device) -> Features:
         spectra = extract(wave, sampling_rate=SAMPLE_RATE, max_length=n_states * _HOP, return_tensors="pt")
         encoder.config.max_source_positions = n_states  # or it would take nothing but 30 s
         encoder.embed_positions = torch.nn.Embedding.from_pretrained(positions[:n_states])
-        return torch.cat(encoder(spectra.input_features.to(device), output_hidden_states=True).hidden_states, dim=2)[0]
+        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+            layers = encoder(spectra.input_features.to(device), output_hidden_states=True).hidden_states
+        return torch.cat(layers, dim=2)[0].float()
 
     def features(sample: Sample) -> Tensor:
         wave = wave_of(sample)
-        states = torch.cat([states_of(part) for part in np.array_split(wave, 1 + len(wave) // _WINDOW)]).float()
+        states = torch.cat([states_of(part) for part in np.array_split(wave, 1 + len(wave) // _WINDOW)])
         changes = (states[2:] - states[:-2]).abs()
         return torch.cat([part.mean(dim=0) for part in (states, changes, states[-_ENDING:], changes[-_ENDING:])]).cpu()
 
@@ -141,6 +145,6 @@ def _text_features(name: str, device: torch.device) -> Features:
         inputs = tokenizer([(prompt_as_text(sample["prompt"]), need(sample, "text"))], truncation=True, max_length=room)
         start = next((i for i, part in enumerate(inputs.sequence_ids()) if part == 1), -1)
         layers = encoder(**inputs.convert_to_tensors("pt").to(device), output_hidden_states=True).hidden_states
-        return torch.cat(layers, dim=2)[0, start:].float().mean(dim=0).cpu()
+        return torch.cat(layers, dim=2)[0, start:].mean(dim=0).cpu()
 
     return features

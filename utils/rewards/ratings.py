@@ -32,6 +32,9 @@ def rated_once(samples: Iterable[Sample], field: str) -> list[Sample]:
     if not rated:
         listed = ", ".join(rows[0])
         raise UserError(f"No sample has a '{field}'. Their fields are {listed}. Name one, as --reward=rating:FIELD.")
+    is_worded = any(str(row.get(field)).strip().lower() in _WORDS for rows in by_content.values() for row in rows)
+    if is_worded and not {rating for one in rated for rating in one[field]} <= {0, 1}:
+        raise UserError(f"'{field}' mixes numbers with words such as skip, which count as 0 or 1. Use one kind.")
     if n_unrated := len(by_content) - len(rated):
         print(f"note: {n_unrated:,} samples have no '{field}', and are left out")
     return rated
@@ -50,6 +53,6 @@ def _numbers(value: Any, sample: Sample) -> list[float]:
     except ValueError:
         pass
     raise UserError(
-        f"The sample {sample.get('file_name', sample['id'])} has the rating {value!r:.40}. Write a number such as 4.5, "
-        "or like or skip."
+        f"{sample.get('file_name') or sample.get('text')!r:.60} has the rating {value!r:.40}. Write a number such as "
+        "4.5, or like or skip."
     )
