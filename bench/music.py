@@ -30,7 +30,8 @@ _TUNERS = {
     "sft": "train_pretrain.py --batch_size=16 --epochs=2 --optimizer=muon --learning_rate=1e-3",
     "ipo": "train_dpo.py config/dpo_tunes.py --loss_type=ipo --dpo_beta=2",
 }
-_MORE_PRETRAINING = "config/pretrain_tunes.py --learning_rate=3e-3 --max_iters=1700"  # as long as the rounds take
+# These steps take as long as the rounds do.
+_MORE_PRETRAINING = "config/pretrain_tunes.py --start_from_codec=False --learning_rate=3e-3 --max_iters=1800"
 _GRPO = "--reward=melody --batch_size=48 --learning_rate=3e-4 --val_fraction=0 --max_iters=200"  # 9,600 samples
 
 
