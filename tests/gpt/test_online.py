@@ -310,7 +310,7 @@ def test_a_reward_cannot_change_the_prompts(online):
 
 def test_equal_samples_are_penalised_alike_and_no_signal_is_warned_of(online, text):
     output = run("train_grpo.py", **online, objective="sft", top_k=1, repeat_penalty=0.5)
-    assert output.count("which teaches nothing") == 1
+    assert output.count("That teaches nothing") == 1
     assert metrics(online["out_dir"])[0]["train/distinct"] == 1 / 4
     torch.testing.assert_close(weights(online["out_dir"]), weights(text / "run"), atol=0, rtol=0)
 

@@ -241,7 +241,7 @@ def test_full_size_configs_pass_a_dry_run_with_no_files(script, tmp_path):
 
 def test_every_shipped_config_holds_only_known_settings():
     scripts = {kind: f"train_{kind}.py" for kind in ("dpo", "grpo", "vlm", "decision")} | {"evaluate": "evaluate.py"}
-    scripts |= {"prepare": "prepare_memmap.py", "voice": "make_voice.py"}
+    scripts |= {"prepare": "prepare_memmap.py", "voice": "make_voice.py", "compare": "compare.py"}
     for path in ROOT.glob("config/*.py"):
         script = scripts.get(path.name.split("_")[0], "train_pretrain.py")
         assert "--nothing: unknown" in refused(script, path, nothing="x"), path  # flags are read last
