@@ -31,7 +31,7 @@ test: .venv/.installed-test
 
 FIREFOX ?= /usr/bin/firefox-esr
 test-firefox: .venv/.installed-test
-	FIREFOX=$(FIREFOX) OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 tests/pages/test_listening.py tests/pages/test_verdict.py
+	FIREFOX=$(FIREFOX) OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m firefox tests/pages
 
 # With the Python on the path, whose torch must have CUDA. It installs nothing, and needs pytest.
 DEVICE ?= cuda

@@ -107,7 +107,7 @@ def _write_pairs(ranks: Ranks) -> None:
     ranks.say(f"{n_pairs:,} pairs from {len(candidates):,} samples. Prepare them with:")
     ranks.say(f"  python prepare_memmap.py {shlex.quote(f'--input={target}/pairs.jsonl')} --out_dir=data/pairs")
     if reward == ["human"]:
-        ranks.say(f"Or make them go further, as a reward:\n  {_learning_command(target)}")
+        ranks.say(f"Or learn a reward from them:\n  {_learning_command(target)}")
 
 
 def _learning_command(target: Path) -> str:

@@ -26,7 +26,7 @@ from utils.rewards.melody import chords_and_bar, melody_score
 _FLIPPED = 0.2
 _TWOS = ((0, 1), (2, 3), (0, 2), (1, 3))  # among a prompt's four samples
 _SAMPLING = {"temperature": 0.8}
-_GRPO = "--num_samples=4 --batch_size=48 --learning_rate=3e-4 --val_fraction=0 --max_iters=50 --dtype=bfloat16"
+_GRPO = "--num_samples=4 --batch_size=48 --learning_rate=3e-4 --val_fraction=0 --max_iters=25 --dtype=bfloat16"
 
 
 class _AnyChord:
@@ -74,7 +74,7 @@ def main() -> None:
         line += f", held-out accuracy {reward['accuracy']:.1%}"
         if reward["is_better_than_chance"]:
             tuning = {"prompts": folder / "prompts/round_2.jsonl", "reward": f"learnt:{work}", "out_dir": work / "grpo"}
-            run_script("train_grpo.py", *_GRPO.split(), **start, **_SAMPLING, **tuning)
+            run_script("train_grpo.py", *_GRPO.split(), **start, **_SAMPLING, **tuning, kl_beta=0.5)
             line += f", through the reward {_judged(work / 'grpo', folder) - base:+.1%}"
         print(line, flush=True)
 

@@ -81,6 +81,9 @@ def counted(page, n_done, n_all):
 
 
 CHOICES = {"a": "a", "b": "b", "t": "tie", "s": "skip", "u": "undo"}
+UNTIL_PLAYED = (
+    "e => new Promise((done, fail) => { setInterval(() => e.played.length && done()); setTimeout(fail, 2e4) })"
+)
 FOUR = [[f"{i} left", f"{i} right"] for i in range(4)]
 
 
@@ -92,9 +95,7 @@ def vote(page, key):
 def hear(page):
     for key, side in ("1a", "2b"):
         page.keyboard.press(key)
-        page.locator(f"#{side} audio").evaluate(
-            "e => new Promise(done => setInterval(() => e.played.length && done()))"
-        )
+        page.locator(f"#{side} audio").evaluate(UNTIL_PLAYED)
 
 
 def chosen_texts(folder):
@@ -224,6 +225,7 @@ def test_two_tabs_keep_every_vote_and_each_undoes_only_its_own(texts, page, tmp_
 
 
 @pytest.mark.parametrize("way", ["click", "key"])
+@pytest.mark.firefox
 def test_a_double_press_is_one_vote(texts, page, tmp_path, way):
     page.goto(texts(FOUR))
     expect(page.locator("[data-choice=a]")).to_be_enabled()
@@ -238,6 +240,7 @@ def test_a_double_press_is_one_vote(texts, page, tmp_path, way):
     assert len(read_jsonl(tmp_path / "votes.jsonl")) == 1
 
 
+@pytest.mark.firefox
 def test_clips_take_no_vote_until_both_have_played_and_the_reference_plays(serve_rows, page, tmp_path):
     voice = tone(tmp_path / "voice.wav", 300, 7)
     rows = [
@@ -257,6 +260,7 @@ def test_clips_take_no_vote_until_both_have_played_and_the_reference_plays(serve
     assert [row["choice"] for row in read_jsonl(tmp_path / "votes.jsonl")] == ["b"]
 
 
+@pytest.mark.firefox
 def test_a_click_that_ends_the_typing_of_a_name_is_that_listeners_vote_on_the_pair_shown(texts, page, tmp_path):
     page.goto(texts(FOUR))
     counted(page, 0, 4)
@@ -267,6 +271,7 @@ def test_a_click_that_ends_the_typing_of_a_name_is_that_listeners_vote_on_the_pa
     assert chosen_texts(tmp_path) == [shown] and read_jsonl(tmp_path / "votes.jsonl")[0]["listener"] == "new name"
 
 
+@pytest.mark.firefox
 def test_a_duplicated_tab_loses_no_vote(texts, page, tmp_path):
     page.goto(texts(FOUR))
     with page.expect_popup() as opened:  # which copies sessionStorage, as duplicating does
@@ -281,6 +286,7 @@ def test_a_duplicated_tab_loses_no_vote(texts, page, tmp_path):
     assert len({row["listener"] for row in read_jsonl(tmp_path / "votes.jsonl")}) == 1
 
 
+@pytest.mark.firefox
 def test_a_vote_outlives_its_tab_while_the_server_is_down_and_a_new_tab_can_undo_it(texts, servers, page, tmp_path):
     page.goto(url := texts(FOUR))
     counted(page, 0, 4)
@@ -301,6 +307,7 @@ def test_a_vote_outlives_its_tab_while_the_server_is_down_and_a_new_tab_can_undo
         page.close()
 
 
+@pytest.mark.firefox
 def test_the_end_gives_ones_count_the_agreement_and_the_next_command_and_stays_calm(texts, servers, new_browser):
     url = texts(FOUR[:2], 0, 2)
     for name, keys, n_before in (("first", "aa", 0), ("second", "ab", 2)):
@@ -328,6 +335,7 @@ def test_votes_replace_no_rewards_pairs(serve):
     assert Path("s/pairs.jsonl").read_bytes() == before
 
 
+@pytest.mark.firefox
 def test_a_last_vote_with_no_newline_counts_and_one_cut_short_does_not(texts, page, tmp_path):
     page.goto(texts(FOUR))
     vote(page, "a")
