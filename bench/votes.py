@@ -62,7 +62,7 @@ def main() -> None:
     folder, seed = Path(sys.argv[1]), int(sys.argv[2])
     start = {"preload_checkpoint": folder / "pretrained", "seed": seed, "report": False}
     base = _judged(folder / "pretrained", folder)
-    for n_votes in map(int, sys.argv[3:] or [100, 300, 1000]):
+    for n_votes in map(int, sys.argv[3:] or ["100", "300", "1000"]):
         work = folder / f"votes_{n_votes}"
         _write_votes(folder / "round_1/samples", work / "pairs.jsonl", n_votes, seed)
         run_script("prepare_memmap.py", input=work / "pairs.jsonl", out_dir=work / "pairs", val_fraction=0)

@@ -81,9 +81,10 @@ def counted(page, n_done, n_all):
 
 
 CHOICES = {"a": "a", "b": "b", "t": "tie", "s": "skip", "u": "undo"}
-UNTIL_PLAYED = (
-    "e => new Promise((done, fail) => { setInterval(() => e.played.length && done()); setTimeout(fail, 2e4) })"
-)
+UNTIL_PLAYED = """e => new Promise((done, fail) => {
+    setInterval(() => (e.played.length || e.ended) && done());
+    setTimeout(fail, 2e4);
+})"""
 FOUR = [[f"{i} left", f"{i} right"] for i in range(4)]
 
 
