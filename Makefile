@@ -1,5 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# As typed: make would expand a $ in a folder's name.
+override DATA := $(value DATA)
+export DATA
 
 .PHONY: setup demo music voice test test-firefox test-gpu test-slurm test-install
 
@@ -52,7 +55,7 @@ test-install: .venv/.installed-test
 	touch $@
 
 .venv/.installed-voice: .venv/.installed
-	$(BIN)/pip install -q -e '.[phonemes,rewards]'
+	$(BIN)/pip install -q -e '.[phonemes,transcribe,m4a]'
 	$(BIN)/pip install -q --no-deps resemblyzer
 	touch $@
 

@@ -44,13 +44,14 @@ from utils.prepare.fitting import (
     tokenizer_for_speech,
 )
 from utils.prepare.inputs import Input, find_inputs, with_splits_by_name
-from utils.prepare.reading import InputReader, open_prepared, read_prepared
+from utils.prepare.reading import InputReader, open_prepared, read_prepared, sound_records
 from utils.prepare.records import Sampled, Stored, as_replies, renames_of
 from utils.prepare.report import Report, inspect_folder
 from utils.prepare.survey import Survey
 from utils.prepare.text_rows import TextRows
+from utils.prepare.transcribing import transcribed
 from utils.prepare.writing import RowMaker, write_data_folder
-from utils.text.phonemes import PhonemeTokenizer
+from utils.text.phonemes import PhonemeTokenizer, require_readable
 from utils.text.reading import check_encoding, open_text
 from utils.text.tokenizer import Tokenizer, fit_tokenizer
 from utils.text.tokenizer_files import load_tokenizer
@@ -80,13 +81,14 @@ block_size: Count | None = None  # say what this length would cut; None: a new m
 like: str | None = None  # a model, run, data folder or hub id whose tokenizer and codec to reuse
 tokenizer: str = "auto"  # bytes, char, bpe, phonemes, a file, a model or a hub id; auto: phonemes for speech, or bytes
 bpe_vocab_size: Count = 4096  # the end token included
-language: str = "en-us"  # of phonemes: one of `espeak-ng --voices`
+language: str = "en-us"  # of phonemes, and of transcribe: one of `espeak-ng --voices`
 speech_format: str | None = None  # lay rows out for csm, for orpheus, or as in a file like config/orpheus.json
 # conversations
 chat: bool | None = None  # put plain prompts into the chat template; None: if the tokenizer has one
 chat_template: str | None = None  # a Jinja file to use, and to store, in place of the tokenizer's own template
 last_turn_only: bool = False  # score only the last of the assistant's turns
 # recordings
+transcribe: str | None = None  # a recogniser, such as openai/whisper-base, for speech that has no text
 window_seconds: Positive | None = None  # cut recordings into windows of this length; None: keep them whole
 augment_copies: Whole = 0  # further rows of each training recording, each a little changed
 augment_speed: Share = 0.07  # a copy is up to so much slower or faster
@@ -206,6 +208,9 @@ def _prepare(
     inputs = with_splits_by_name(inputs) if split_by_name else inputs
     prepared = _open_prepared(inputs, borrowed)
     target = _target(folder or Path("data") / inputs[0].name, [found.place for found in inputs])
+    if transcribe:
+        table = _transcribed(inputs, report, target.path.resolve(), encoders)
+        inputs = [replace(inputs[0], files=[table], companions=[], splits={})]
 
     # The first pass checks every row and chooses its split.
     survey = config.call(Survey, report)
@@ -246,11 +251,21 @@ def _prepare(
         maker = PreparedRows(layout, report)
     elif isinstance(side, Clip):
         layout.refuse(config)
-        maker = AudioRows(layout, config.call(Cutter), encoders)
+        maker = AudioRows(layout, config.call(Cutter), encoders, report)
     lines = write_data_folder(target, survey, maker, report)
     if encoders.n_reused:
         lines.append(f"went on from an earlier run, which had encoded {encoders.n_reused:,} rows")
     print(f"wrote {target.path}", *lines, sep="\n  ")
+
+
+def _transcribed(inputs: list[Input], report: Report, folder: Path, encoders: Encoders) -> Path:
+    from utils.rewards.recogniser import transcriber  # which other jobs don't need
+
+    assert transcribe
+    config.refuse(["encoding", "columns", "window_seconds"], "transcribe cuts and labels the recordings itself")
+    records = sound_records(inputs, None, {}, report)
+    listen = transcriber(transcribe, language, encoders.device)
+    return transcribed(records, folder.with_name(f"{folder.name}_transcribed"), transcribe, language, listen)
 
 
 def _processor(survey: Survey, borrowed: Processor, template: str | None, report: Report) -> Processor:
@@ -260,6 +275,8 @@ def _processor(survey: Survey, borrowed: Processor, template: str | None, report
     is_new = not (borrowed.tokenizer or speech_format)
     is_speech = is_new and isinstance(side, Clip) and holds_transcripts(survey)
     name = tokenizer_for_speech(survey, "language" in config.given) if is_speech and tokenizer == "auto" else tokenizer
+    if name == "phonemes" and not borrowed.tokenizer:
+        survey.check_prompts(partial(require_readable, language=language))
     text = borrowed.tokenizer or _tokenizer(name, texts_to_fit(survey, name, encoding, template))
     if not text.gives_text_back and not isinstance(side, Clip | Stored | Sampled):
         raise UserError(f"Phonemes are for recordings, and this is {kind}. Choose another tokenizer.")
@@ -335,7 +352,7 @@ def _allow_only_for(survey: Survey, was_split: bool, borrowed: Processor, like: 
     if isinstance(side, Clip) and not borrowed.codec:
         read += _codec_settings() if any(survey.sample_rates) else _FOR_CODES
     if tokenizer == "auto" and not (isinstance(side, Clip) and not speech_format and holds_transcripts(survey)):
-        read = funcy.lwithout(read, "language")
+        read = read if transcribe else funcy.lwithout(read, "language")
     how = "" if was_split else " with a split of its own, by a column or by names (see split_by_name)"
     coded = ", coded as in --like" if like else ""
     _allow_only(read, f"the input is {kind}{how}{coded}")
@@ -438,7 +455,8 @@ def _codec_settings() -> list[str]:
 
 
 def _cutting_settings() -> list[str]:
-    return ["window_seconds", "augment_copies", *(["augment_speed", "augment_gain_db"] if augment_copies else [])]
+    names = ["window_seconds", "augment_copies", *(["augment_speed", "augment_gain_db"] if augment_copies else [])]
+    return [*names, "transcribe", *(["language"] if transcribe else [])]
 
 
 def _allow_only(names: list[str], reason: str) -> None:

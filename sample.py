@@ -1,6 +1,7 @@
 """Sample text or audio from a model, into a folder that rank.py can turn into pairs.
 
 $ python sample.py --checkpoint=out/pretrain --prompt="C E G A" --num_samples=4
+$ python sample.py --checkpoint=out/voice/tuned --prompt="Hello there." --output=hello.wav --speed=1.1
 $ python sample.py --checkpoint=out/vlm_stage2 --image=photo.jpg --prompt="What is shown?" --temperature=0
 $ torchrun --nproc_per_node=2 sample.py --checkpoint=out/speech --prompts=prompts.txt --num_samples=50
 """
@@ -10,14 +11,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from configurator import Template, configure
+from configurator import Positive, Template, configure
+
+import numpy as np
 
 from utils.data.samples import FORMAT, Sample, discard_samples, finished_ids, in_batches, sample_id
 from utils.errors import UserError, exit_on_user_error
 from utils.files import fingerprint, is_ours, read_json, refuse_to_replace, sole_writer, write_json
 from utils.gpt.loaded_model import LoadedModel
 from utils.gpt.sampling_settings import *
-from utils.layouts.layout import SPEAKER_SETTINGS, fingerprint_of
+from utils.layouts.layout import SPEAKER_SETTINGS, Request, fingerprint_of
 from utils.model_files import find_model, require_family
 from utils.nn.generation import Sampling
 from utils.prepare.prompts import read_prompts, with_settings
@@ -31,6 +34,8 @@ from utils.vision.answering import Answerer, with_media
 checkpoint: str = "out/pretrain"  # a run, model folder, .pt file or hub id
 out_dir: Template = "out/samples"  # gets samples.jsonl, and for audio, a file for each sample
 overwrite: bool = False  # discard the samples in out_dir
+output: str | None = None  # a WAV file for the one sample, in place of out_dir
+speed: Positive = 1.0  # of that file, from 0.25 to 4; the pitch stays
 # for a vision-language model; or a field of that name in the file of prompts
 image: str | None = None  # what every prompt asks about
 video: str | None = None  # likewise
@@ -38,13 +43,14 @@ video: str | None = None  # likewise
 config = configure(globals())
 _N_SHOWN = 8
 _ONLY_FOR_A_GPT = ["coarse_temperature", "cut_prompts", "by_sentence", "compile", "speech_format", "decoder"]
-_ONLY_FOR_A_GPT += [*SPEAKER_SETTINGS, "tags", "lyrics"]
+_ONLY_FOR_A_GPT += [*SPEAKER_SETTINGS, "tags", "lyrics", "output"]
 
 
 @exit_on_user_error()
 def main() -> None:
     folder = Path(out_dir)
     listed = with_settings(read_prompts(prompt, prompts), config)
+    _check_output(len(listed))
     with config.call(join_ranks) as ranks:
         path = ranks.on_each_node(lambda: find_model(checkpoint, "checkpoint"))
         precision = pick_dtype(dtype, ranks.device)
@@ -65,6 +71,8 @@ def main() -> None:
             requests = model.requests(listed, ranks.say)
             inputs = model.fingerprint(requests)
         sampling = Sampling.of(config, model.published_sampling)
+        if output:
+            return ranks.on_main(partial(_write_output, Path(output), model, requests, sampling))
         identity = vars(sampling) | {
             "seed": seed,
             "prompt_inputs": inputs,
@@ -88,6 +96,32 @@ def main() -> None:
         if n_unsaid:
             ranks.say(f"warning: {n_unsaid:,} clips reached the limit on length before their last word: see is_cut")
         ranks.say(f"{len(done) + len(jobs):,} samples are in {folder / 'samples.jsonl'}")
+
+
+def _check_output(n_prompts: int) -> None:
+    if not output:
+        return config.refuse(["speed"], "no output is given")
+    from utils.audio.playback import FASTEST, SLOWEST, check_named_wav  # which a job on text doesn't need
+
+    config.refuse(["out_dir"], "output is given")
+    if n_prompts * num_samples != 1:
+        raise UserError("output takes one sample of one prompt, however long. For more, give an out_dir in its place.")
+    if not SLOWEST <= speed <= FASTEST:
+        raise UserError(f"speed={speed} is out of range. Give one from {SLOWEST} to {FASTEST}.")
+    check_named_wav(Path(output), overwrite)
+
+
+def _write_output(path: Path, model: LoadedModel, requests: list[Request], sampling: Sampling) -> None:
+    from utils.audio.clips import with_audio
+    from utils.audio.playback import at_speed, write_named_wav
+
+    if not model.layout.player:
+        raise UserError(f"{checkpoint} makes no sound. Give an out_dir in place of output.")
+    (sample,) = with_audio(model.sample(requests, [(0, 0)], sampling, seed, batch_size), model.layout.player)
+    wave, rate = np.concatenate([*at_speed([sample["audio"]], sample["sample_rate"], speed)]), sample["sample_rate"]
+    write_named_wav(path, wave, rate)
+    cut = ", and reached the limit on length before its end" if sample["is_cut"] else ""
+    print(f"{path} lasts {len(wave) / rate:.1f} s{cut}")
 
 
 def _shown(sample: Sample) -> str:

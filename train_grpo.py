@@ -15,7 +15,7 @@ from torch import Tensor
 
 from utils.data.batch import to_device
 from utils.errors import UserError, exit_on_user_error
-from utils.gpt.online import open_online_inputs, reference_policy
+from utils.gpt.online import open_online_inputs, reference_policy, require_gradient
 from utils.gpt.report import Trial, write_report
 from utils.gpt.rollouts import OnlineInputs, PromptBatch, RolloutMaker, Rollouts, heard_likelihoods
 from utils.pages.report import logged_rows, page_if_it_fails
@@ -145,6 +145,9 @@ def _diffro(
 @exit_on_user_error()
 def main() -> None:
     _check_settings()
+    if dry_run and not preload_checkpoint:
+        config.call(Rewards, [*{*(reward or []), *(eval_reward or [])}], torch.device("cpu"))
+        return print("The settings are sound. For a plan and a memory estimate, add preload_checkpoint.")
     with config.call(join_ranks) as ranks:
         if top_k or top_p < 1 or guidance_scale != 1:
             ranks.say(
@@ -223,6 +226,7 @@ def _check_settings() -> None:
     elif objective == "diffro":
         unread = ["pairs_per_prompt", "scale_advantages", "num_iterations", "cut_penalty", "repeat_penalty"]
         config.refuse([*unread, "asr_choices"], "objective=diffro")
+        require_gradient(reward)
     else:
         config.refuse(["scale_advantages", "clip_epsilon"], f"objective={objective}")
         if kl_beta:

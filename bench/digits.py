@@ -26,7 +26,7 @@ from utils.audio.recordings import Clip, read_recording, resample
 from utils.data.samples import read_samples
 from utils.files import write_json, write_jsonl
 from utils.rewards.judge import SAMPLE_RATE
-from utils.rewards.words import Recogniser
+from utils.rewards.recogniser import Recogniser
 from utils.train.hardware import tune
 
 _WORDS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]

@@ -1,9 +1,10 @@
 import html
 import shutil
+import subprocess
 
 import pytest
 
-from tests.helpers import launch, model_bytes, read_jsonl, refused, write_jsonl
+from tests.helpers import ROOT, finish, launch, model_bytes, read_jsonl, refused, spawn, write_jsonl
 
 QUICK = {
     "prepare": "config/prepare_voice.py,--codebook_size=16,--augment_copies=0,--workers=1",
@@ -33,14 +34,28 @@ def test_one_command_goes_from_recordings_of_two_speakers_to_a_page_and_goes_on_
     trained = read_jsonl(tmp_path / "voice" / "prompts" / "train.jsonl")
     assert not {row["prompt"] for row in judged} & {row["prompt"] for row in trained}
     shutil.rmtree(tmp_path / "voice" / "tuned")
+    settings["out_dir"] = (tmp_path / "voice").rename(tmp_path / "moved")
+    shutil.copytree(voice, tmp_path / "copy", copy_function=shutil.copy)
+    moved = [row | {"file_name": f"{i}.wav"} for i, row in enumerate(rows)]
+    settings["input"] = write_jsonl(tmp_path / "copy" / "list.jsonl", moved)
     again = launch("make_voice.py", fresh=True, **settings, skip_bad_rows=True)
     assert "prepare_memmap.py" not in again and "is complete" in again and "evaluate.py" not in again
-    assert model_bytes(tmp_path / "voice" / "tuned") == tuned
+    assert model_bytes(tmp_path / "moved" / "tuned") == tuned
 
 
 def test_input_that_can_make_no_voice_is_refused_before_any_work(voice, text, tmp_path):
     assert "--input" in refused("make_voice.py")
     assert "no single recording" in refused("make_voice.py", input=text / "corpus.txt")
-    assert "No recording has a transcript" in refused("make_voice.py", input=voice / "*.wav")
+    (tmp_path / "taste.py").write_text("def other(sample): return 0")
+    own = spawn("make_voice.py", fresh=True, input=voice / "clips.jsonl", reward="taste.py:score")
+    assert "KeyError('score'), on loading" in finish(own, status=2)
     assert "Start judges with wer" in refused("make_voice.py", input=voice / "clips.jsonl", judges="quality")
     assert not (tmp_path / "out").exists()
+
+
+def test_make_passes_a_folders_name_on_as_it_is_typed(tmp_path):
+    (tmp_path / "python").write_text('#!/bin/sh\necho "$@"')
+    (tmp_path / "python").chmod(0o755)
+    name = "my $HOME/$(shell echo x) rec's"
+    line = ["make", "-s", "-o", ".venv/.installed-voice", "voice", f"BIN={tmp_path}", f"DATA={name}"]
+    assert subprocess.run(line, cwd=ROOT, capture_output=True, text=True).stdout == f"make_voice.py --input={name}\n"

@@ -29,7 +29,8 @@ def run_script(script: str, arguments: list[str], **settings: Any) -> None:
         signal.signal(signal.SIGTERM, on_terminate)
     if status:
         raise SystemExit(max(status, 1))
-    if script.startswith("train_") and not has_finished(out := Path(settings["out_dir"])):  # as after a dry run
+    is_a_run = script.startswith("train_") and not settings.get("dry_run")
+    if is_a_run and not has_finished(out := Path(settings["out_dir"])):
         raise SystemExit(f"The run in {out} has stopped. The same command goes on.")
 
 

@@ -12,7 +12,7 @@ from tests.helpers import assert_same_run, launch, metrics, refused, run, write_
 from utils.audio.mel_codec import MelCodec
 from utils.audio.recordings import Clip, read_recording, resample
 from utils.gpt.rollouts import heard_likelihoods
-from utils.rewards.words import Recogniser
+from utils.rewards.recogniser import Recogniser
 
 pytestmark = pytest.mark.download
 WHISPER = "openai/whisper-tiny"

@@ -20,7 +20,7 @@ from utils.data.selection import examples_of
 from utils.gpt.storage import open_model
 from utils.preference.comparison import share_with_interval
 from utils.rewards.judges import Rewards
-from utils.rewards.words import Recogniser
+from utils.rewards.recogniser import Recogniser
 
 WORDS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 

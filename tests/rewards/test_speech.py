@@ -2,6 +2,7 @@
 
 import csv
 import json
+from functools import partial
 from pathlib import Path
 
 import jiwer
@@ -18,8 +19,9 @@ from utils.audio.recordings import Clip, read_recording
 from utils.errors import UserError
 from utils.rewards.judge import flaw_of
 from utils.rewards.judges import Rewards
+from utils.rewards.recogniser import Recogniser, _pieces
 from utils.rewards.voices import speaker_embedder
-from utils.rewards.words import Recogniser, _pieces
+from utils.rewards.words import normalised
 
 CPU = torch.device("cpu")
 RATE = 16_000
@@ -98,10 +100,27 @@ def test_a_transcript_is_that_of_transformers_own_pipeline_in_the_language_that_
     german = Recogniser(TINY, CPU, language="German")
     expected = pipeline(wave, generate_kwargs={"language": "de", "num_beams": 1, "max_new_tokens": 44})["text"]
     assert german.transcribe([wave]) == [expected.strip()]
-    assert german.normalise("Schön, zwei!") == "schön zwei"
-    assert Recogniser(TINY, CPU).normalise("Mr. Grey's twenty-one colours!") == "mister gray is 21 colors"
+    assert normalised("Mr. Grey's twenty-one colours!", Recogniser(TINY, CPU)) == "mister gray is 21 colors"
     with pytest.raises(UserError, match="language=klingon is unknown"):
         Recogniser(TINY, CPU, language="klingon")
+
+
+@pytest.mark.parametrize(
+    ("language", "text", "heard", "words", "characters"),
+    [
+        ("en-us", "(Well) um, [we] <go>", "Well, um, we go.", (0, 4), (0, 13)),
+        ("en-us", "(Oh dear) we go", "We go.", (2, 4), (7, 12)),
+        ("de", "Zwanzig Euro, dreißig (alte) Bücher", "20 €, 30 alte Bücher.", (0, 5), (0, 33)),
+        ("de", "schön", "schon", (1, 1), (1, 5)),
+        ("hi", "मिल", "माल", (1, 1), (1, 3)),
+        ("ja", "やまとかわ", "やま、と かめ。", (1, 5), (1, 5)),
+    ],
+)
+def test_errors_are_counted_in_the_samples_language(deaf, monkeypatch, language, text, heard, words, characters):
+    monkeypatch.setattr(Recogniser, "transcribe", lambda self, waves: [heard] * len(waves))
+    sample = clip(np.sin(np.arange(RATE) / 5), text, language=language)
+    (scored,) = Rewards(["wer:ctc", "cer:ctc"], CPU).score([sample])
+    assert scored["measures"] == {"wer:ctc": words, "cer:ctc": characters}
 
 
 def test_a_flawed_sample_lies_below_the_worst_sound_one(deaf):
@@ -185,7 +204,7 @@ def test_evaluate_gives_the_table_with_jiwers_rates_of_the_whole_set(deaf, audio
     result = json.loads(output)
     assert result["side_by_side"]["rewards"].keys() == set(asked["reward"].split(","))
     speech = result["speech"]
-    normalise = Recogniser("ctc", CPU).normalise
+    normalise = partial(normalised, recogniser=Recogniser("ctc", CPU))
     for source in ("checkpoint", "baseline", "real recordings", "codec round trips"):
         clips = read_jsonl(Path("e", source.replace(" ", "_"), "samples.jsonl"))
         transcripts = [one["prompt"] for one in clips], [normalise(one["heard"]["ctc"]) for one in clips]

@@ -70,6 +70,10 @@ class Codec(ABC):
         """Such sums -> magnitudes, with a gradient: (100 a second, one for each 31.25 Hz). A full-scale sine is 1."""
         raise NotImplementedError
 
+    def may_say(self, codes: np.ndarray, prompt: list[int]) -> bool:
+        """False where it can tell that the recording says something else."""
+        return True
+
     def align(self, codes: np.ndarray, prompt: list[int]) -> np.ndarray:
         """What is stored of a recording that says `prompt`."""
         return codes

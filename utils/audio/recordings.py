@@ -24,6 +24,8 @@ FFMPEG_SUFFIXES = (".m4a", ".m4b", ".mp4", ".aac", ".webm", ".mka", ".wma", ".am
 AUDIO_SUFFIXES = (*_SNDFILE_SUFFIXES, *FFMPEG_SUFFIXES, ".npy")
 _BLOCK = 1 << 18  # samples
 _MOST_HEADER_BYTES = 4096
+_MIRRORED = -0.9  # a correlation
+INAUDIBLE = 3e-4  # -70 dBFS
 _CUT_SHORT = "it was cut short"
 
 
@@ -72,6 +74,12 @@ def measure(clip: Clip) -> Clip:
         return clip._replace(stop=len(read_codes(clip)))
     with _decoder(clip) as decoder:
         return clip._replace(stop=decoder.count_samples(), rate=decoder.rate)
+
+
+def is_silent(clip: Clip) -> bool:
+    """Of one that is measured. Its first moment mostly settles it, so the rest is seldom decoded."""
+    opening = clip._replace(stop=min(clip.stop or 0, clip.start + clip.rate // 4))
+    return all(np.ptp(read_recording(part, clip.rate)) < INAUDIBLE for part in (opening, clip))
 
 
 def read_recording(clip: Clip, sample_rate: int) -> np.ndarray:
@@ -169,6 +177,13 @@ def open_decoder(file: IO[bytes], name: str) -> Iterator["_Sndfile | _Ffmpeg"]:
         raise Undecodable(error.strerror) from None
 
 
+def _mono(channels: np.ndarray) -> np.ndarray:
+    """(channels, samples). One that mirrors the first, as through a miswired cable, would cancel it."""
+    norms = np.linalg.norm(channels, axis=1)
+    is_mirrored = channels @ channels[0] < _MIRRORED * norms * norms[0]
+    return np.where(is_mirrored[:, None], -channels, channels).mean(axis=0)
+
+
 def _is_cut_short(log: str) -> bool:
     """libsndfile reads what there is of a WAV, AIFF or Ogg file, and only logs that there should be more."""
     found = re.search(r"(?:data|SSND|Data Size) *: (\d+) \(should be (\d+)\)", log)
@@ -204,7 +219,7 @@ class _Sndfile(soundfile.SoundFile):
         n_wanted = n_left = min(self.frames, stop or self.frames) - start
         while n_left and len(block := self.read(min(n_left, _BLOCK), "float32", always_2d=True)):
             n_left -= len(block)
-            yield block.mean(axis=1)
+            yield _mono(block.T)
         leeway = n_wanted / 200 + self.rate / 8 if self.format == "MP3" else 0  # whose length may be an estimate
         if leeway < n_left < 1 << 61:
             raise Undecodable(f"{_CUT_SHORT}, or states no true length")
@@ -244,6 +259,6 @@ class _Ffmpeg:
             for frame in to_float.resample(decoded):
                 if stop is not None and position >= stop:
                     return
-                samples = frame.to_ndarray().mean(axis=0)
+                samples = _mono(frame.to_ndarray())
                 yield samples[max(0, start - position) : None if stop is None else stop - position]
                 position += len(samples)

@@ -19,6 +19,7 @@ TAR_SUFFIXES = (".tar", ".tgz")
 _MAX_LINE = 16_000_000  # characters
 _MAX_ARRAY = 500_000_000  # characters: a JSON array is parsed whole
 _MAX_TITLE_LINES = 20
+_NAMES_A_CLIP = re.compile(r".+\.(wav|flac|ogg|opus|mp3|m4a|npy) *", re.IGNORECASE)
 _LIST_IN_A_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value|tool_calls)["']""")
 _OPEN_STRUCTURES = ("tools", "functions", "tool_calls", "function_call", "chat_template_kwargs")  # of no fixed keys
 _BATCH_ROWS = 32  # each may hold a recording
@@ -201,11 +202,21 @@ def _name_cells(header: list[str], cells: list[str], delimiter: str) -> Any:
             f"it has {len(cells)} cells under {len(header)} column names. "
             f"Give every column a cell, and put text that holds {delimiter!r} in double quotes."
         )
+    if any(map(_NAMES_A_CLIP.fullmatch, cells)) and any(_holds_a_row(cell, delimiter) for cell in cells):
+        return UserError(
+            "a double quote opens a cell that runs on over the next rows. Put each cell that holds a quotation mark "
+            "in double quotes, and double the marks in it."
+        )
     pairs = [(name, cell) for name, cell in zip(header, cells, strict=False) if name.strip()]
     try:
         return [(name, parse_list(cell) if _is_list(name, cell) else cell) for name, cell in pairs]
     except (ValueError, SyntaxError, RecursionError):
         return UserError("a cell holds a list that can't be read. Write it as JSON.")
+
+
+def _holds_a_row(cell: str, delimiter: str) -> bool:
+    lines = [line.split(delimiter) for line in cell.splitlines()]
+    return bool(lines[1:]) and any(_NAMES_A_CLIP.fullmatch(part) for line in lines if line[1:] for part in line)
 
 
 def _is_list(name: str, cell: str) -> bool:

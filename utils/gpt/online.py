@@ -50,7 +50,7 @@ def open_online_inputs(config: Config, ranks: Ranks, has_reference: bool) -> Onl
     if not architecture.audio_streams:
         config.refuse(["semantic_codebook_weight", "last_codebook_weight"], "this is a text model")
     if config.objective == "diffro":
-        _require_gradient(config.reward, layout)
+        _require_spectra(layout)
 
     source = config.prompts or config.data_dir
     if not Path(source).exists():
@@ -118,14 +118,18 @@ def _usual_limit(layout: Layout, source: Path) -> int | None:
     return max([layout.n_draws(_USUAL_SECONDS, _USUAL_TOKENS), *longest_replies])
 
 
-def _require_gradient(reward: list[str], layout: Layout) -> None:
+def require_gradient(reward: list[str] | None) -> None:
     (name, spec), *others = parse_rewards(reward).items()
     is_asr = name.partition(":")[0] == "asr" and spec.weight == 1 and not others
     if not is_asr or load_from_transformers("AutoConfig", spec.model, "reward").model_type != "whisper":
         raise UserError(
             "objective=diffro follows the gradient of one Whisper. Set --reward=asr:openai/whisper-tiny, "
-            "with no weight, and give other judges as eval_reward."
+            "with no weight, and give other judges as eval_reward. For any other reward, set "
+            "--objective=grpo --num_samples=8."
         )
+
+
+def _require_spectra(layout: Layout) -> None:
     if not layout.player or layout.shape.depth_decoder or not layout.shape.audio_streams:
         raise UserError("objective=diffro needs an audio model with no depth decoder. Use objective=grpo.")
     layout.player.code_vectors()

@@ -18,7 +18,7 @@ from ..nn.lora import Adapter, stored_name
 from ..nn.scoring import Head
 from ..preference.pairing import pair_by_score
 from ..rewards.judges import Rewards
-from ..rewards.words import words_of
+from ..rewards.words import language_of, words_of
 from ..train.parallel import whole
 from ..train.run import Run
 from ..train.task import Mean, Task
@@ -251,8 +251,10 @@ def heard_likelihoods(maker: RolloutMaker, logps: Sequence[Tensor], rows: Rollou
 
     Whisper hears the drawn codes, and the gradient goes to the mean of the likely ones.
     """
-    codec, (recogniser,) = maker.inputs.layout.player, maker.rewards.loaded.values()
+    codec, (recogniser,) = maker.inputs.layout.player, maker.rewards.setup.loaded.values()
     assert codec
+    if rows.samples:
+        recogniser.listen_for(language_of(rows.samples[0], maker.rewards.setup))
     tables, parts = codec.code_vectors().to(logps[0].device), []  # (streams, codes, features)
     streams = list(zip(logps, rows.targets.values(), strict=True))[codec.n_silent_streams :]
     for table, (logp, (_, ids, owners)) in zip(tables, streams, strict=True):

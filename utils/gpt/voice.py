@@ -67,7 +67,7 @@ def prepared_splits(records: list[Record], data_dir: Path) -> dict[str, list[Rec
         metas = open_data(folder, "").metas[split]
         rows = {(meta["file_name"], meta["text"], _speaker_in(meta)) for meta in metas}
         stated = (record for record in records if split == "val" or record.split in (None, "train"))
-        return [record for record in stated if (_clip(record).name, record.prompt, speaker_of(record)) in rows]
+        return [record for record in stated if (clip_of(record).name, record.prompt, speaker_of(record)) in rows]
 
     val, test = prepared_in(data_dir, "val"), prepared_in(data_dir / TEST_FOLDER, "val")
     judged = [record for record in test or val if record.split != "train"] or test or val
@@ -110,18 +110,18 @@ def write_tables(
     return lengths
 
 
-def _clip(record: Record) -> Clip:
+def clip_of(record: Record) -> Clip:
     assert isinstance(record.sides[0], Clip)
     return record.sides[0]
 
 
 def _distance_from_a_good_length(record: Record) -> float:
-    return abs(_clip(record).seconds - _REFERENCE_SECONDS)
+    return abs(clip_of(record).seconds - _REFERENCE_SECONDS)
 
 
 def _copy(record: Record, folder: Path, name: str) -> str:
     """The recording may be a span of a file, or lie in an archive."""
-    write_wav(folder / name, *read_at_own_rate(_clip(record)))
+    write_wav(folder / name, *read_at_own_rate(clip_of(record)))
     return name
 
 

@@ -15,8 +15,8 @@ from ..data.processor import Processor
 from ..data.samples import Sample
 from ..errors import UserError, at
 from ..files import fingerprint
-from ..text.phonemes import in_parts
 from ..text.reading import MAX_TEXT
+from ..text.sentences import in_parts
 from ..text.tags import split_tags, with_tags
 from ..text.template import Conversation
 from ..text.tokenizer import Tokenizer
@@ -193,10 +193,14 @@ class Layout(ABC):
                 is_split = not may_cut and self._reads_by_sentence(prompt) if by_sentence is None else by_sentence
                 texts = self._sentences(prompt) if is_split else [prompt.text]
                 first, *later = (self._request(prompt._replace(text=text), may_cut) for text in texts)
-            requests.append(
-                first._replace(later_prompts=tuple(one.prompt for one in later), fields=prompt.sample_fields)
-            )
+            later_prompts = tuple(one.prompt for one in later)
+            requests.append(first._replace(later_prompts=later_prompts, fields=self.sample_fields(prompt)))
         return requests
+
+    def sample_fields(self, prompt: Prompt) -> Sample:
+        """A voice's samples name its language, and the judges listen in that."""
+        language = self.processor.tokenizer and self.processor.tokenizer.language
+        return prompt.sample_fields | ({"language": language} if language else {})
 
     @abstractmethod
     def _request(self, prompt: Prompt, may_cut: bool) -> Request: ...
@@ -214,8 +218,9 @@ class Layout(ABC):
             raise UserError("by_sentence is for plain text, and a model that makes sound of it. Leave it out.")
         if prompt.context and not prompt.context.is_only_a_voice:
             raise UserError("by_sentence would repeat this context for each sentence. Leave one of them out.")
-        parts = in_parts(str(prompt.text), lambda text: len(self.tokenizer.encode_start(text)) <= room)
-        return [part for part in parts if self.tokenizer.encode_start(part)] or [prompt.text]
+        encode = self.tokenizer.encode_start
+        parts = in_parts(str(prompt.text), lambda text: len(encode(text)) <= room, self.tokenizer.language)
+        return [part for part in parts if encode(part)] or [prompt.text]
 
     def _require_known(self, ids: list[int], room: int) -> None:
         if len(ids) > room:

@@ -1,9 +1,7 @@
 """The listening page's server: blind A/B comparisons on the loopback address."""
 
 import io
-import logging
 import secrets
-import socket
 import sys
 import threading
 from collections.abc import Callable
@@ -20,6 +18,7 @@ from ..audio.recordings import Clip, read_at_own_rate, wav_bytes
 from ..data.samples import VOICE_FIELDS, Sample, prompt_as_text
 from ..errors import UserError
 from ..preference.votes import Ballot, Choice
+from .serving import server_of
 
 _MAX_BODY = 1000
 _Name = Annotated[str, Field(min_length=1, max_length=60)]
@@ -40,7 +39,7 @@ def make_server(
     token = secrets.token_urlsafe()
     lock = threading.Lock()
     app = flask.Flask(__name__, static_folder=None, template_folder=".")
-    app.config.update(MAX_CONTENT_LENGTH=_MAX_BODY, TRUSTED_HOSTS=["127.0.0.1", "localhost"])  # and no rebound name
+    app.config["MAX_CONTENT_LENGTH"] = _MAX_BODY
 
     @app.get("/")
     def page() -> str:
@@ -99,12 +98,7 @@ def make_server(
     app.register_error_handler(ValidationError, as_text(HTTPStatus.BAD_REQUEST))
     app.register_error_handler(UserError, as_text(HTTPStatus.NOT_FOUND))
     app.register_error_handler(OSError, as_text(HTTPStatus.INTERNAL_SERVER_ERROR))
-    logging.getLogger("werkzeug").setLevel(logging.WARNING)  # the page shows the progress
-    try:
-        with socket.create_server(("127.0.0.1", port)) as bound:  # werkzeug would exit, with its own message
-            return werkzeug.serving.make_server("127.0.0.1", port, app, threaded=True, fd=bound.fileno())
-    except (OSError, OverflowError) as error:
-        raise UserError(f"Can't listen on port {port}: {error}. Choose another, or 0 for any.") from None
+    return server_of(app, port)
 
 
 def _reference_of(sample: Sample) -> str | None:

@@ -63,15 +63,21 @@ class AudioRows:
     layout: Layout
     cutter: Cutter
     encoders: Encoders
+    report: Report
 
     def encode(self, records: Iterable[Record], split: str, draft: Path) -> Iterator[list[Encoded] | BadRow]:
         """In order. `draft` holds the codec. The journal lies beside it, and stays until the folder is whole."""
         parts, ahead = itertools.tee(self._parts(records, split))
         codes = self.encoders.encode(_batches(ahead), draft, draft.parent / RESUMABLE / f"{split}.jsonl", self._sizes)
+        left_out = None  # the last such record's origin: its copies follow it
         for record, takes in parts:
             sides = list(itertools.islice(codes, len(takes)))
             try:
-                yield [self._row(record, take, side) for take, side in zip(takes, sides, strict=True)]
+                if not takes[1:] and not takes[0].change and not self._may_say_its_text(record, sides[0]):
+                    self.report.leave_out(BadRow(record.origin, "its sound doesn't match its transcript"))
+                    left_out = record.origin
+                if record.origin != left_out:
+                    yield [self._row(record, take, side) for take, side in zip(takes, sides, strict=True)]
             except UserError as error:
                 yield BadRow(record.origin, str(error))
 
@@ -87,6 +93,13 @@ class AudioRows:
                 continue
             for take, meta in self.cutter.takes(clips[0], split, number):
                 yield replace(record, meta=record.meta | meta), [take._replace(context=record.context)]
+
+    def _may_say_its_text(self, record: Record, codes: Codes) -> bool:
+        codec = self.layout.processor.codec
+        if codes.problem or not (codec and codec.is_aligned):
+            return True
+        prompt = self.layout.tokenizer.encode_start(str(record.prompt))
+        return codec.may_say(np.array(codes.frames[codes.n_context :]), prompt)
 
     def _row(self, record: Record, take: Take, codes: Codes) -> Encoded:
         assert isinstance(record.prompt, str)

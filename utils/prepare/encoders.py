@@ -52,6 +52,7 @@ class Encoders:
 
     def __init__(self, ranks: Ranks, n_workers: int) -> None:
         self._ranks = ranks
+        self.device = ranks.device
         self._n_workers = n_workers
         self._codec_in = cache(self._load_codec)
         self._device_lock = threading.Lock()

@@ -202,7 +202,7 @@ def ground_truth(prompts: Sequence[Prompt], listing: Path, layout: Layout) -> di
     kept = slice(len(layout.shape.audio_streams) or None)  # a flattened model has no streams of its own, and writes all
 
     def blank(i: int) -> Sample:
-        return prompts[i].sample_fields | {"id": sample_id(i, 0)}
+        return layout.sample_fields(prompts[i]) | {"id": sample_id(i, 0)}
 
     def real(i: int) -> Sample:
         assert codec

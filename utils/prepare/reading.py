@@ -139,6 +139,16 @@ class InputReader:
         return Record(str(path), text_of(self._transcripts.read(found), "text"), (Clip(path),), meta)
 
 
+def sound_records(inputs: list[Input], encoding: str | None, renames: dict[str, str], report: Report) -> list[Record]:
+    records = []
+    for record in funcy.cat(InputReader(found, encoding, renames, report).records() for found in inputs):
+        if isinstance(record, BadRow):
+            report.bad(record)
+        else:
+            records.append(record)
+    return records
+
+
 @lru_cache(1)
 def _mentions_holding_out(*names: str) -> bool:
     return any(split_mentioned(name) in ("val", "test") for name in names)

@@ -28,6 +28,7 @@ class Report:
         self.notes: list[str] = []
         self._first_dropped: dict[str, str] = {}
         self._bad_rows: list[BadRow] = []
+        self._first_problem = ""
         self._remarks: Counter[str] = Counter()
         self._first_remarked: dict[str, str] = {}
 
@@ -51,7 +52,13 @@ class Report:
         if not self.skips_bad_rows:
             raise UserError(f"{row.origin}: {row.problem} (--skip_bad_rows=True goes on without such rows.)")
         self._bad_rows.append(row)
-        self.drop(f"bad rows, listed in bad_rows.jsonl; the first: {self._bad_rows[0].problem}", row.origin)
+        self._first_problem = self._first_problem or row.problem
+        self.drop(f"bad rows, listed in bad_rows.jsonl; the first: {self._first_problem}", row.origin)
+
+    def leave_out(self, row: BadRow) -> None:
+        """For what large corpora always hold a few of, so it stops no job."""
+        self._bad_rows.append(row)
+        self.drop(f"{row.problem}; listed in bad_rows.jsonl", row.origin)
 
     def save_bad_rows(self, folder: Path) -> None:
         if self._bad_rows:

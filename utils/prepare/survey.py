@@ -5,7 +5,7 @@ import json
 import os
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -13,7 +13,7 @@ from pathlib import Path
 import funcy
 import numpy as np
 
-from ..audio.recordings import Clip, measure
+from ..audio.recordings import Clip, is_silent, measure
 from ..data.conditioning import NONE
 from ..errors import UserError
 from ..files import Spool
@@ -69,6 +69,7 @@ class Survey:
             try:
                 self._check_group(record)
                 record = self._measured(record) if isinstance(record.sides[0], Clip) else record
+                is_mute = _is_mute(record)
             except UserError as error:
                 self._report.bad(BadRow(record.origin, str(error)))
                 continue
@@ -76,6 +77,8 @@ class Survey:
             self.fields.update(record.meta)
             if reason := _reason_to_drop(record):
                 self._report.drop(reason, record.origin)
+            elif is_mute:
+                self._report.leave_out(BadRow(record.origin, "its recording is silent"))
             elif record.score is None:
                 place = len(self._kept)
                 self._keep(record)
@@ -105,6 +108,13 @@ class Survey:
             "its recording has another transcript in another row. If they mean parts of it, give each its offset and "
             "duration in seconds. For several captions of a recording, put each kind in a data set of its own.",
         )
+
+    def check_prompts(self, check: Callable[[str], None]) -> None:
+        for place, offset in enumerate(self._kept):
+            try:
+                check(str(self._spool[offset].prompt))
+            except UserError as error:
+                self._refuse([place], str(error))
 
     def choose_splits(self, val_fraction: float, seed: int) -> bool:
         """Give a split to the rows that state none, and say whether there were any."""
@@ -269,6 +279,12 @@ def _reason_to_drop(record: Record) -> str | None:
         if isinstance(side, Document) and not (side.text.strip() if isinstance(side.text, str) else side.stop):
             return "empty document"
     return None
+
+
+def _is_mute(record: Record) -> bool:
+    """A pair's rejected side may well be silent."""
+    clip = record.sides[0]
+    return record.kind == "recordings" and isinstance(clip, Clip) and not clip.is_codes and is_silent(clip)
 
 
 def _as_found(side: Side) -> object:

@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..audio.recordings import resample
+from ..audio.recordings import INAUDIBLE, resample
 from ..data.samples import Sample
 from ..errors import UserError
 
 SAMPLE_RATE = 16_000  # of every speech judge
 FRAME_SECONDS = 0.02
 _SILENT_DECIBELS = 25  # below the clip's loudest frame. A room's own sound lies 30 to 50 below
-_INAUDIBLE = 3e-4  # a root mean square of -70 dBFS
 _SHORTEST_SECONDS = 0.1
 _SHORTEST_DRONE_SECONDS = 2.5
 _DRONE_FRAME_SECONDS = 0.1
@@ -38,7 +37,7 @@ class Setup:
     device: torch.device
     asr_choices: list[str] | None
     whisper_seconds: float
-    language: str
+    language: str | None
     dtype: torch.dtype = torch.float32  # of the products in Whisper's encoder, which is most of its cost
     loaded: dict[str, Any] = field(default_factory=dict)  # models that several judges share, by name
 
@@ -58,7 +57,7 @@ def flaw_of(sample: Sample, max_silence_seconds: float) -> str | None:
     levels = frame_levels(sample["audio"], sample["sample_rate"])
     if sample.get("is_cut"):
         return "cut off"
-    if len(levels) * FRAME_SECONDS < _SHORTEST_SECONDS or levels.max() < _INAUDIBLE:
+    if len(levels) * FRAME_SECONDS < _SHORTEST_SECONDS or levels.max() < INAUDIBLE:
         return "empty"
     starts, stops = silences(levels)
     if (stops - starts).max(initial=0) * FRAME_SECONDS > max_silence_seconds:

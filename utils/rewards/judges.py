@@ -134,7 +134,7 @@ class Rewards:
         *,
         asr_choices: list[str] | None = None,
         whisper_seconds: float = defaults.whisper_seconds,
-        language: str = defaults.language,
+        language: str | None = defaults.language,
         max_silence_seconds: float = defaults.max_silence_seconds,
     ) -> None:
         parsed = parse_rewards(specs)
@@ -145,12 +145,11 @@ class Rewards:
         self.speech_columns = {name: spec.kind.column for name, spec in parsed.items() if spec.kind.column}
         self._penalties = {name: spec.kind.flaw_penalty for name, spec in parsed.items() if spec.kind.flaw_penalty}
         self._max_silence_seconds = max_silence_seconds
-        setup = Setup(device, asr_choices, whisper_seconds, language, dtype)
-        self.loaded = setup.loaded
+        self.setup = setup = Setup(device, asr_choices, whisper_seconds, language, dtype)
         self._judges = {name: spec.kind.build(spec.model, setup) for name, spec in parsed.items()}
         is_length_known = any(spec.kind.knows_the_length for spec in parsed.values())
         self._to_dock = [name for name, spec in parsed.items() if spec.kind.likes_short_clips and not is_length_known]
-        settings = [asr_choices, whisper_seconds, language, max_silence_seconds]
+        settings = [asr_choices, whisper_seconds, language or "en", max_silence_seconds]
         self.fingerprint = fingerprint([sources_of(specs), *settings, *self._to_dock])
 
     def score(self, samples: Sequence[Sample], folder: Path = Path(), codec: Codec | None = None) -> list[Sample]:

@@ -16,7 +16,7 @@ from ..errors import UserError
 from ..files import checked, read_json, write_json
 from .judge import SAMPLE_RATE, Judge, Setup, need, wave_of
 
-FORMAT = 1
+FORMAT = 2  # the weights of 1 are for other features
 REWARD_FILE = "reward.json"
 MOST = 10.0  # of a score's size, in logits
 ENCODERS = {"audio": "openai/whisper-tiny", "text": "sentence-transformers/all-MiniLM-L6-v2"}
@@ -24,7 +24,9 @@ Features = Callable[[Sample], Tensor]
 _WINDOW = 30 * SAMPLE_RATE  # the most that Whisper hears
 _HOP = 320  # samples from one of its states to the next
 _ENDING = 20  # states, which last 0.4 s
-_SHORTEST = SAMPLE_RATE // 10
+_SLOW, _FAST = 6, 2  # states between two that are compared
+_SHORTEST = SAMPLE_RATE // 5
+_PRIOR_SPREAD = 2.0  # logits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +51,8 @@ class LearntReward:
         if not path.is_file():
             raise UserError(f"There is no learnt reward in {folder}. Make one with learn_reward.py.")
         reward = checked(cls, read_json(path, FORMAT), path)
+        if reward.format < FORMAT:
+            raise UserError(f"The reward in {folder} is of an earlier format. Run learn_reward.py on its pairs again.")
         if not reward.is_better_than_chance:
             raise UserError(
                 f"The reward in {folder} is no better than chance: {reward.summary}. Train it on more pairs."
@@ -73,9 +77,9 @@ def learnt_reward(folder: str, setup: Setup) -> Judge:
 def fit_head(differences: Tensor, votes: Tensor) -> Tensor:
     """(pairs, features), chosen minus rejected; and (pairs, 2) of votes for those two sides -> (features,).
 
-    The prior gives a pair's margin a spread of one logit, so no setting needs held-out pairs.
+    The prior gives a pair's margin a spread of _PRIOR_SPREAD, so no setting needs held-out pairs.
     """
-    scale = differences.square().mean(dim=0).sqrt().clamp(min=1e-6) * differences.shape[1] ** 0.5
+    scale = differences.square().mean(dim=0).sqrt().clamp(min=1e-6) * differences.shape[1] ** 0.5 / _PRIOR_SPREAD
     scaled, weights = differences / scale, torch.zeros(differences.shape[1], requires_grad=True)
     optimizer = torch.optim.LBFGS([weights], max_iter=100, line_search_fn="strong_wolfe")
 
@@ -107,7 +111,7 @@ def features_of(kind: str, encoder: str, device: torch.device, dtype: torch.dtyp
 
 
 def _sound_features(name: str, device: torch.device, dtype: torch.dtype) -> Features:
-    """Of every layer: its mean state and how fast that changes, over the whole clip and over its ending."""
+    """Of every layer: its states' mean, spread and rate of change, and the first and the last of these at the end."""
     whisper = hub.load_from_transformers("AutoModel", name, "encoder", dtype=torch.float32)
     if whisper.config.model_type != "whisper":
         raise UserError(f"encoder={name} is no Whisper, which recordings need. Try {ENCODERS['audio']}.")
@@ -127,8 +131,9 @@ def _sound_features(name: str, device: torch.device, dtype: torch.dtype) -> Feat
     def features(sample: Sample) -> Tensor:
         wave = wave_of(sample)
         states = torch.cat([states_of(part) for part in np.array_split(wave, 1 + len(wave) // _WINDOW)])
-        changes = (states[2:] - states[:-2]).abs()
-        return torch.cat([part.mean(dim=0) for part in (states, changes, states[-_ENDING:], changes[-_ENDING:])]).cpu()
+        slow, fast = ((states[gap:] - states[:-gap]).abs() for gap in (_SLOW, _FAST))
+        means = [part.mean(dim=0) for part in (states, slow, states[-_ENDING:], fast[-_ENDING:])]
+        return torch.cat([*means, states.std(dim=0)]).cpu()
 
     return features
 

@@ -1,27 +1,27 @@
-"""Text as a voice says it: its sentences, and a tokenizer with an id for each of espeak-ng's phonemes and pauses."""
+"""A tokenizer with an id for each of espeak-ng's phonemes and pauses."""
 
 import logging
 import re
-from collections.abc import Callable, Iterable
+import unicodedata
+from collections.abc import Iterable
 from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import funcy
+import regex
 import tokenizers
 
 from ..errors import UserError, require
 from ..files import fingerprint
-from .tokenizer import END, Tokenizer
+from .sentences import PAUSES, clauses, with_inner_stops
+from .tokenizer import END, LANGUAGE_KEY, Tokenizer
+from .written_out import base_of, script_of, written_out
 
-LANGUAGE_KEY = "phoneme_language"  # in tokenizer_config.json
 _STRESSES = "ˈˌ"
-_PAUSES = {".": ".", "!": "!", "?": "?", "。": ".", "！": "!", "？": "?"}  # noqa: RUF001 (every other mark is a comma)
-# Not the marks inside 3.5, 1,000 or 12:30.
-_MARK = re.compile(r"""([,.;:!?])[.!?]*["'”’»)\]]*(?:\s+|$)|([。！？，、…—])|\s(?:-+|–)\s""")  # noqa: RUF001
-# A title, an initial, or letters such as e.g.
-_SHORTENED = re.compile(r"\b(Mr|Mrs|Ms|Dr|Prof|St|Jr|Sr|vs|[A-HJ-Z]|(?:[A-Za-z]\.)+[A-Za-z])\.(?=\s+\S)")
-_SENTENCE_END = re.compile(r"""[.!?…]["'”’»)\]]*\s+|[。！？]\s*|\n\s*\n""")  # noqa: RUF001
-_BREAKS = (re.compile(r"[,;:]\s+|[，、—]"), re.compile(r"\s+"))  # noqa: RUF001 (the better first)
+_LOSES_TONES = ("cmn", "th")  # espeak-ng gives words that differ in tone alone the same phonemes
+# The scripts that espeak-ng reads, where they aren't simply the language's own.
+_READABLE = {"Jpan": ["Hira", "Kana"], "Kore": ["Hang"], "Hant": ["Han"], "Hans": ["Han"]}
+_IN_PLAIN_IPA = str.maketrans({"ᵻ": "ɨ", "ɚ": "ə", "ɝ": "ɜ"})
 
 
 class PhonemeTokenizer(Tokenizer):
@@ -29,48 +29,81 @@ class PhonemeTokenizer(Tokenizer):
 
     @classmethod
     def fit(cls, texts: Iterable[str], language: str) -> "PhonemeTokenizer":
-        symbols = sorted({",", *_PAUSES.values(), *funcy.cat(_phonemes(text, language) for text in texts)})
+        if base_of(language) in _LOSES_TONES:
+            raise UserError(
+                f"espeak-ng loses tones of language={language}, and so its meaning. Write the transcripts in Latin "
+                "letters with tone numbers, such as pinyin, and prepare them with --tokenizer=char --align=True."
+            )
+        symbols = sorted({*PAUSES, *funcy.cat(_phonemes(text, language) for text in texts)})
         vocabulary = {symbol: i for i, symbol in enumerate([*symbols, END])}
         backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token=END))
         return cls(backend, {"eos_token": END, LANGUAGE_KEY: language})
 
     @cached_property
     def fingerprint(self) -> str:
-        return fingerprint([self._ids, self.settings[LANGUAGE_KEY]])
+        return fingerprint([self._ids, self.language])
 
     def encode_starts(self, texts: list[str]) -> list[list[int]]:
-        language = self.settings[LANGUAGE_KEY]
-        return [funcy.lmapcat(self._ids_of, _phonemes(text, language)) for text in texts]
+        return [funcy.lmapcat(self._ids_of, _phonemes(text, str(self.language))) for text in texts]
 
     @cached_property
     def _ids(self) -> dict[str, int]:
         return self._backend.get_vocab()
 
     def _ids_of(self, phoneme: str) -> list[int]:
-        """One that the recordings never had is said with another stress, or else as its parts."""
+        """One that the recordings never had is said with another stress, as its parts, or as the nearest one."""
         bare = phoneme.lstrip(_STRESSES)
         for near in (phoneme, *(stress + bare for stress in _STRESSES), bare):
             if near in self._ids:
                 return [self._ids[near]]
-        if len(bare) == 1:
-            raise UserError(
-                f"the text has the sound /{bare}/, which the tokenizer's recordings never had. Spell the word in "
-                "another way, or train on recordings that have it."
-            )
-        return funcy.lmapcat(self._ids_of, bare.replace("ː", ""))  # noqa: RUF001
+        parts = regex.findall(r"[\p{LC}\p{Lo}][\p{M}\p{Lm}\d]*(?:ɜ$)?", bare)  # each with its length and tone
+        if len(parts) > 1:
+            return funcy.lmapcat(self._ids_of, parts)
+        return [self._ids[_nearest(bare, tuple(sorted(self._ids.keys() - {END, *PAUSES})))]]
+
+
+@cache
+def _nearest(phoneme: str, known: tuple[str, ...]) -> str:
+    """Of the same tone if that can be, and then by the features of articulation (Mortensen et al. 2016)."""
+
+    def distance(other: str) -> tuple[bool, float]:
+        sounds = (one.translate(_IN_PLAIN_IPA) for one in (phoneme, other))
+        return _tone(phoneme) != _tone(other), _features().weighted_feature_edit_distance(*sounds)
+
+    return min(known, key=distance)
+
+
+def _tone(phoneme: str) -> list[str]:
+    return regex.findall(r"\d|(?<=[^ˈˌ])ɜ$", phoneme)  # espeak-ng writes a 3 as that vowel
+
+
+@cache
+def _features() -> Any:
+    return require("panphon.distance", "A sound that the recordings lack").Distance()
 
 
 @lru_cache(4096)
 def _phonemes(text: str, language: str) -> tuple[str, ...]:
-    inner = inner_stops(text)
-    text = "".join(character for i, character in enumerate(text) if i not in inner)
-    symbols, start = [], 0
-    for mark in [*_MARK.finditer(text), None]:
-        clause = " ".join(text[start : mark.start() if mark else None].split())
-        said = " ".join(_espeak(language)([clause])).replace("|", " ").split()
-        symbols += [*said, _PAUSES.get(mark[1] or mark[2], ",")] if mark and said else said
-        start = mark.end() if mark else start
+    text = unicodedata.normalize("NFC", text.lower() if text.isupper() else text)  # or IT would be spelt
+    require_readable(text, language)
+    symbols = []
+    for clause, pause in clauses(written_out(with_inner_stops(text, language), language)):
+        said = " ".join(_espeak(language)([" ".join(clause.split())])).replace("|", " ").split()
+        symbols += [*said, pause] if said and pause else said
     return tuple(symbols)
+
+
+def require_readable(text: str, language: str) -> None:
+    """espeak-ng would say the letters' names, which is right only for a lone one such as π."""
+    if not (script := script_of(language)):
+        return
+    readable = "".join(rf"\p{{scx={name}}}" for name in ["Latn", "Zyyy", *_READABLE.get(script, [script])])
+    if found := regex.search(rf"(?![{readable}])(?:\p{{Han}}+|\p{{L}}[\p{{L}}\p{{M}}]+)", text):
+        kind = unicodedata.name(found[0][0], "unknown").split()[0].title().replace("Cjk", "Chinese (kanji)")
+        raise UserError(
+            f"{found[0]!r:.40}, in {text!r:.60}, is in {kind} script, which espeak-ng can't read with "
+            f"language={language}. Write it as it sounds in that language (in Japanese, as kana), or correct language."
+        )
 
 
 @cache
@@ -86,24 +119,3 @@ def _espeak(language: str) -> Any:
     espeak = backend(language, marks, with_stress=True, language_switch="remove-flags", logger=quiet)
     separator = require("phonemizer.separator", purpose).Separator(phone="|", word=" ")
     return funcy.partial(espeak.phonemize, separator=separator)
-
-
-def inner_stops(text: str) -> set[int]:
-    """The places of the full stops that end no sentence."""
-    return {word.end() - 1 for word in _SHORTENED.finditer(text)}
-
-
-def in_parts(text: str, fits: Callable[[str], bool]) -> list[str]:
-    inner = inner_stops(text)
-    cuts = [0, *(end.end() for end in _SENTENCE_END.finditer(text) if end.start() not in inner), len(text)]
-    sentences = funcy.keep(text[start:stop].strip() for start, stop in funcy.pairwise(cuts))
-    return funcy.lcat(_halved(sentence, fits) for sentence in sentences)
-
-
-def _halved(text: str, fits: Callable[[str], bool]) -> list[str]:
-    """At the break nearest its middle, until each part fits or is one word."""
-    cuts = funcy.some([end.end() for end in kind.finditer(text) if end.end() < len(text)] for kind in _BREAKS)
-    if not cuts or fits(text):
-        return [text]
-    cut = min(cuts, key=lambda place: abs(2 * place - len(text)))
-    return _halved(text[:cut].strip(), fits) + _halved(text[cut:].strip(), fits)

@@ -21,6 +21,7 @@ _DEFAULT_TEMPLATE = (
     "{% endfor %}{% if add_generation_prompt %}{{ '\n\nAssistant:' }}{% endif %}"
 )
 _PLAIN_KEY = "reads_plain_text"  # in tokenizer_config.json
+LANGUAGE_KEY = "phoneme_language"  # likewise
 _SHORT = 64  # characters: such texts are mostly a template's own, and come again and again
 
 
@@ -39,6 +40,7 @@ class Tokenizer:
         self._backend = backend
         self.settings = settings
         self.generation = generation or {}
+        self.language: str | None = settings.get(LANGUAGE_KEY)
         self._encode_short = lru_cache(256)(lambda text: self._encode(backend, [text])[0])
         vocabulary = backend.get_vocab()
         self.end_id: int = vocabulary[settings["eos_token"]]

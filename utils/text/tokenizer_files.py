@@ -8,8 +8,8 @@ import tokenizers
 
 from ..errors import UserError
 from ..files import fingerprint, is_ours, read_json
-from .phonemes import LANGUAGE_KEY, PhonemeTokenizer
-from .tokenizer import END, Tokenizer
+from .phonemes import PhonemeTokenizer
+from .tokenizer import END, LANGUAGE_KEY, Tokenizer
 
 _USUAL_ENDS = (END, "</s>", "<|end_of_text|>", "<eos>", "[SEP]")
 _OUR_RECORDS = ("manifest.json", "config.json")
