@@ -1,7 +1,7 @@
 """Learn a reward from pairs or votes, which can then judge any number of new samples.
 
 $ python learn_reward.py --pairs=out/samples/pairs.jsonl --out_dir=out/reward
-$ python train_grpo.py --preload_checkpoint=out/pretrain --prompts=prompts.txt --reward=learnt:out/reward --kl_beta=0.5
+$ python train_grpo.py config/grpo_votes.py --prompts=prompts.txt --reward=learnt:out/reward
 """
 
 import random

@@ -63,7 +63,7 @@ repeat_penalty: NonNegative = 0.0  # off that of one that has an equal in its gr
 # objective
 objective: Literal["grpo", "ipo", "sigmoid", "sft", "diffro"] = "grpo"  # see docs/online.md
 scale_advantages: bool = True  # grpo: divide them by their group's standard deviation
-kl_beta: NonNegative = 0.0  # grpo and diffro: the weight of the KL divergence from the starting model
+kl_beta: NonNegative = 0.0  # grpo and diffro: the weight of the KL divergence from the start; 0.1 for a learnt reward
 num_iterations: Count = 1  # updates on each step's samples
 clip_epsilon: Positive = 0.2  # grpo: after the first of them, an id's probability ratio counts up to 1 +- this
 pairs_per_prompt: Count | None = 1  # ipo, sigmoid, sft: a group's best so many, against its worst; None: half
@@ -92,6 +92,8 @@ grad_clip: NonNegative = 1.0  # the largest gradient norm; 0: no limit
 def _adjust(config: Config) -> None:
     if config.objective == "sigmoid":
         config.fill(usual_settings("sigmoid", **config.stated(["logp_reduction"])))
+    if config.objective == "grpo" and any(name.startswith("learnt:") for name in config.reward or []):
+        config.fill({"kl_beta": 0.1})  # a reward from few votes is easy to fool
 
 
 config = configure(globals(), adjust=_adjust, restore=settings_of_the_run)

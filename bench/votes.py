@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from bench.common import command, run_script
+from bench.common import command, fast_dtype, run_script
 from utils.audio.phrases import N_BARS, Note
 from utils.data.samples import Sample, prompt_groups, read_samples
 from utils.files import read_json, write_jsonl
@@ -26,7 +26,7 @@ from utils.rewards.melody import chords_and_bar, melody_score
 _FLIPPED = 0.2
 _TWOS = ((0, 1), (2, 3), (0, 2), (1, 3))  # among a prompt's four samples
 _SAMPLING = {"temperature": 0.8}
-_GRPO = "--num_samples=4 --batch_size=48 --learning_rate=3e-4 --val_fraction=0 --max_iters=25 --dtype=bfloat16"
+_DPO_EPOCHS = (5, 12)  # the control gets the better one, by the judge itself
 
 
 class _AnyChord:
@@ -52,7 +52,7 @@ def _write_votes(samples_folder: Path, path: Path, n_votes: int, seed: int) -> N
 
 
 def _judged(model: Path, folder: Path) -> float:
-    out, asked = model / "judged_for_votes", {"prompts": folder / "prompts/test.jsonl", "num_samples": 2}
+    out, asked = model / "judged_for_votes", {"prompts": folder / "prompts/test.jsonl", "num_samples": 4}
     run_script("compare.py", runs=model, **asked, **_SAMPLING, reward="melody:swiftf0", batch_size=200, out_dir=out)
     samples = read_samples(out / read_json(out / "comparison.json")["ranking"][0]["samples"])[2]
     return float(np.mean([_liking(one, one["heard"]["swiftf0"]) for one in samples]))
@@ -66,15 +66,21 @@ def main() -> None:
         work = folder / f"votes_{n_votes}"
         _write_votes(folder / "round_1/samples", work / "pairs.jsonl", n_votes, seed)
         run_script("prepare_memmap.py", input=work / "pairs.jsonl", out_dir=work / "pairs", val_fraction=0)
-        run_script("train_dpo.py", "config/dpo_tunes.py", **start, data_dir=work / "pairs", out_dir=work / "dpo")
-        line = f"seed {seed}, {n_votes} votes: base {base:.1%}, DPO {_judged(work / 'dpo', folder) - base:+.1%}"
+        gains = []
+        for epochs in _DPO_EPOCHS:
+            tuned = work / f"dpo_{epochs}"
+            run_script(
+                "train_dpo.py", "config/dpo_tunes.py", **start, data_dir=work / "pairs", out_dir=tuned, epochs=epochs
+            )
+            gains.append(_judged(tuned, folder) - base)
+        line = f"seed {seed}, {n_votes} votes: base {base:.1%}, DPO {max(gains):+.1%} (or {min(gains):+.1%})"
         if not (work / "reward.json").exists():
             subprocess.run(command("learn_reward.py", pairs=work, out_dir=work))  # it exits 2 at chance
         reward = read_json(work / "reward.json")
         line += f", held-out accuracy {reward['accuracy']:.1%}"
         if reward["is_better_than_chance"]:
-            tuning = {"prompts": folder / "prompts/round_2.jsonl", "reward": f"learnt:{work}", "out_dir": work / "grpo"}
-            run_script("train_grpo.py", *_GRPO.split(), **start, **_SAMPLING, **tuning, kl_beta=0.5)
+            tuning = {"prompts": folder / "prompts/round_1.jsonl", "reward": f"learnt:{work}", "out_dir": work / "grpo"}
+            run_script("train_grpo.py", "config/grpo_votes.py", **start, **tuning, val_fraction=0, dtype=fast_dtype())
             line += f", through the reward {_judged(work / 'grpo', folder) - base:+.1%}"
         print(line, flush=True)
 

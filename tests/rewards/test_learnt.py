@@ -20,7 +20,7 @@ GOOD, BAD = ["lovely", "wonderful", "great", "superb", "kind"], ["awful", "terri
 def test_the_head_is_the_one_that_newtons_method_finds_and_split_votes_are_soft_labels():
     rng = np.random.default_rng(0)
     differences, votes = rng.normal(0.3, [1, 2, 30], (40, 3)), rng.integers(0, 3, (40, 2))
-    scale = np.sqrt(3 * (differences**2).mean(axis=0))
+    scale = np.sqrt(3 * (differences**2).mean(axis=0)) / 2
     x, n_votes, weights = differences / scale, votes.sum(axis=1), np.zeros(3)
     for _ in range(20):
         p = 1 / (1 + np.exp(-x @ weights))
@@ -71,6 +71,7 @@ def test_a_reward_of_text_trains_and_evaluates_and_one_of_random_votes_is_refuse
     run("learn_reward.py", pairs=write_jsonl(tmp_path / "p.jsonl", rows), out_dir="reward")
     using = {"prompts": "p.jsonl", "reward": "learnt:reward", "max_new_tokens": 4}
     run("train_grpo.py", **using, preload_checkpoint=text / "run", max_iters=1, batch_size=8, out_dir="tuned")
+    assert json.loads(Path("tuned/config.json").read_text())["kl_beta"] == 0.1
     assert "mean_reward" in run("evaluate.py", **using, checkpoint="tuned")
     write_jsonl(tmp_path / "new.jsonl", [{"prompt": "Well?", "text": word} for word in ("dreadful", "delightful")])
     run("rank.py", samples="new.jsonl", reward="learnt:reward")
