@@ -101,6 +101,8 @@ coarse_n_codebooks: Whole = 7  # streams after the one semantic stream
 sample_rate: Count | None = None  # of the built-in codec; None: the recordings' usual rate, up to 24,000
 codebook_size: Count = 256  # of the built-in codec
 parallel_codebooks: bool | None = None  # of the built-in codec: each takes its own part of a frame; None: if aligned
+vocoder: str | None = None  # of the built-in codec: kyutai/mimi learns to play it naturally; None: Griffin-Lim
+vocoder_iters: Count = 1000  # steps of that, and then a quarter as many on its sound
 align: bool | None = None  # add a first stream that walks through the transcript; None: for speech, if codec is mel
 semantic_model: str | None = None  # make the semantic stream from this speech encoder, such as a wav2vec2
 semantic_layer: Count = 6  # whose features are clustered
@@ -239,7 +241,7 @@ def _prepare(
     if prepared:
         keeps_tokenizer = not like and "tokenizer" not in config.given
         borrowed = Processor((prepared.processor if keeps_tokenizer else borrowed).tokenizer, prepared.processor.codec)
-    layout = _layout(survey, _processor(survey, borrowed, template, report), prepared, like)
+    layout = _layout(survey, _processor(survey, borrowed, template, report, encoders), prepared, like)
     target.check_coding(layout.processor)
     maker: RowMaker = config.call(TextRows, layout, _n_workers())
     if prepared:
@@ -268,7 +270,9 @@ def _transcribed(inputs: list[Input], report: Report, folder: Path, encoders: En
     return transcribed(records, folder.with_name(f"{folder.name}_transcribed"), transcribe, language, listen)
 
 
-def _processor(survey: Survey, borrowed: Processor, template: str | None, report: Report) -> Processor:
+def _processor(
+    survey: Survey, borrowed: Processor, template: str | None, report: Report, encoders: Encoders
+) -> Processor:
     """With the tokenizer and the codec that `like` hasn't given."""
     assert survey.first
     side, kind = survey.first.sides[0], survey.first.kind
@@ -292,7 +296,9 @@ def _processor(survey: Survey, borrowed: Processor, template: str | None, report
         aligns = can_align if align is None else align
         is_parallel = can_align and aligns if parallel_codebooks is None else parallel_codebooks
         clips = partial(clips_to_fit, survey, config.call(Cutter), report)
-        made = config.call(new_codec, survey, clips, text, align=aligns, parallel_codebooks=is_parallel)
+        made = config.call(
+            new_codec, survey, clips, text, encoders.device, align=aligns, parallel_codebooks=is_parallel
+        )
         n_coarse = coarse_n_codebooks + (1 if aligns else 0)  # the alignment takes the semantic stream's place
         if made.streams["coarse_n_codebooks"] != n_coarse:
             config.refuse(["coarse_n_codebooks"], f"{codec} always writes all of its streams")
@@ -447,6 +453,7 @@ def _codec_settings() -> list[str]:
     names = ["codec", "coarse_n_codebooks", "trim_silence"]
     if codec == "mel":
         names += ["sample_rate", "codebook_size", "parallel_codebooks", "align"]
+        names += [] if semantic_model else ["vocoder", *(["vocoder_iters"] if vocoder else [])]
     else:
         names.append("normalize_level")  # mel always normalises
     if semantic_model:

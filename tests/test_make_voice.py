@@ -7,7 +7,7 @@ import pytest
 from tests.helpers import ROOT, finish, launch, model_bytes, read_jsonl, refused, spawn, write_jsonl
 
 QUICK = {
-    "prepare": "config/prepare_voice.py,--codebook_size=16,--augment_copies=0,--workers=1",
+    "prepare": "config/prepare_voice.py,--codebook_size=16,--augment_copies=0,--vocoder_iters=4,--workers=1",
     "pretrain": "config/pretrain_voice.py,--max_iters=2,--n_layer=1,--t_audio=80,--report=False",
     "tune": "config/grpo_voice.py,--max_iters=1,--batch_size=2,--val_fraction=0,--report=False",
     "judges": "wer:facebook/wav2vec2-base-960h,speaker",

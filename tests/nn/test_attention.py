@@ -92,3 +92,11 @@ def test_what_is_kept_for_the_backward_pass_is_linear_in_the_length(monkeypatch,
         return sum(kept) + attend._band.numel()
 
     assert n_kept(4096) < 2.01 * n_kept(2048)
+
+
+def test_no_call_gets_more_sequences_than_a_cuda_kernel_takes(monkeypatch):
+    monkeypatch.setattr(attention, "_has_flash", lambda *_: True)
+    attend = SegmentAttention((Segment(2),) * 70_000).of_layer(0, None, 2, torch.device("cpu"))
+    q, k, v = torch.randn(3, 140_000, 1, 2)
+    torch.testing.assert_close(attend(q, k, v)[-2:], dense(q[-2:], k[-2:], v[-2:], visible((Segment(2),), None)))
+    assert [tile.n for tile in attend.tiles] == [65_535, 4_465]

@@ -13,7 +13,7 @@ from tests.pages.conftest import open_report
 from utils.gpt.voice import write_voice_page
 from utils.pages.verdict import Answer, faults_of_log, faults_of_samples, verdict
 
-pytestmark = pytest.mark.usefixtures("few_curves")
+pytestmark = [pytest.mark.usefixtures("few_curves"), pytest.mark.firefox]
 JUDGES = """
 def long(sample): return len(sample["ids"])
 def short(sample): return -len(sample["ids"])

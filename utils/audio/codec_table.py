@@ -12,6 +12,7 @@ from ..hub import transformers_folder
 from .codec import CODEC_FORMAT, Codec
 from .mel_codec import MelCodec
 from .neural_codecs import CODECS, NeuralCodec, SnacCodec
+from .vocoder import VocodedCodec
 from .wrapping_codecs import AlignedCodec, LevelledCodec, SemanticCodec
 
 CODEC_KINDS: dict[str, type[Codec]] = {
@@ -21,6 +22,7 @@ CODEC_KINDS: dict[str, type[Codec]] = {
     "semantic": SemanticCodec,
     "aligned": AlignedCodec,
     "levelled": LevelledCodec,
+    "vocoded": VocodedCodec,
 }
 
 

@@ -7,7 +7,7 @@ import os
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,6 +29,7 @@ SPEECH_ENCODERS = ("wav2vec2", "hubert", "wavlm")
 # Frames in a window, and in its margins, which reach further than any convolution. Mimi's don't look ahead.
 _WINDOWS = {"mimi": (50, 8, 0), "encodec": (1000, 64, 64), "dac": (1000, 64, 64)}
 _STREAMED_FRAMES = 6  # with fewer, a CPU spends its time on reading the weights
+_LATENT_STREAMS = 8
 _WITH_MEMORY = ("LSTM", "MimiTransformerModel")
 _IMPLEMENTED = {"audio_channels": 1, "normalize": False, "chunk_length_s": None}
 _WEIGHTS = "pytorch_model.bin"
@@ -117,6 +118,19 @@ class Network:
             tensors = {names[_flat_name(name)]: tensor for name, tensor in tensors.items()}
         model.load_state_dict(tensors, assign=True)
         return model.eval().requires_grad_(False)
+
+
+@contextmanager
+def _in_full_float32(device: torch.device) -> Iterator[None]:
+    """Whatever the caller computes in: in bfloat16, a fifth of the codes change."""
+    precision = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    exactly = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
+    try:
+        with exactly, torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        torch.set_float32_matmul_precision(precision)
 
 
 class _Window(NamedTuple):
@@ -222,9 +236,7 @@ class NeuralCodec(Codec):
         for source, n_before, n_kept in windows:
             for memory in memories:
                 memory.expect(n_before, n_kept)
-            # In float32, whatever the caller computes in: in bfloat16, a fifth of the codes change.
-            exactly = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
-            with exactly, torch.autocast(self.device.type, enabled=False):
+            with _in_full_float32(self.device):
                 result = work(source.to(self.device))
             yield result[n_before * n_out : (n_before + n_kept) * n_out].cpu().numpy()
 
@@ -247,6 +259,28 @@ class NeuralCodec(Codec):
         if self._family == "encodec":
             return decode(codes.T[None, None], audio_scales=[None]).audio_values.flatten()
         return decode(audio_codes=codes.T[None]).audio_values.flatten()
+
+
+class MimiLatents(NeuralCodec):
+    """Mimi, whose decoder is given the vectors that its codes stand for, or any others."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__(network, _LATENT_STREAMS, 2 * math.prod(network.config["upsampling_ratios"]))
+
+    def play(self, latents: Tensor) -> np.ndarray:
+        """(frames, features), of any length."""
+        self.network.model.quantizer.decode = funcy.identity
+        return np.concatenate(list(self._through(self._decode_window, self._windows(latents, 1), self._hop)))
+
+    def latents_of(self, waves: Tensor) -> Tensor:
+        """(clips, samples) -> (clips, frames, features). This and `waves_of` are for short clips, in training."""
+        model = self.network.model
+        codes = model.encode(waves[:, None], num_quantizers=min(_LATENT_STREAMS, model.config.num_quantizers))
+        return type(model.quantizer).decode(model.quantizer, codes.audio_codes).mT.float()
+
+    def waves_of(self, latents: Tensor) -> Tensor:
+        self.network.model.quantizer.decode = funcy.identity
+        return self.network.model.decode(latents.mT).audio_values[:, 0].float()
 
 
 class _Memory:
@@ -318,7 +352,7 @@ class SnacCodec(Codec):
         self.device = device
 
     def encode(self, wave: np.ndarray) -> np.ndarray:
-        with torch.autocast(self.device.type, enabled=False):
+        with _in_full_float32(self.device):
             levels = self._model.to(self.device).encode(torch.tensor(wave, device=self.device).float()[None, None])
         return torch.cat([codes.view(-1, n) for codes, n in zip(levels, self._counts, strict=True)], 1).cpu().numpy()
 
@@ -331,7 +365,7 @@ class SnacCodec(Codec):
         levels = torch.from_numpy(codes.astype(np.int64)).to(self.device).split(self._counts, dim=1)
         model = self._model.to(self.device)
         gpus = [self.device] if self.device.type == "cuda" else []
-        with torch.random.fork_rng(gpus), torch.autocast(self.device.type, enabled=False):
+        with torch.random.fork_rng(gpus), _in_full_float32(self.device):
             torch.manual_seed(0)  # the decoder adds noise
             return model.decode([level.reshape(1, -1) for level in levels])[0, 0].cpu().numpy()
 

@@ -78,6 +78,11 @@ class Aligned(Delay):
         n_context = room_for(ARTIST, self.shape.max_frames) if prompt.context else 0
         return min(self.shape.t_text, (self.shape.max_frames - n_context) // _FRAMES_FOR_A_TOKEN)
 
+    @property
+    def usual_sampling(self) -> dict[str, Any]:
+        """At 1, the timing varies so much that some sounds are too short to hear."""
+        return {} if self.shape.hears_itself else {"temperature": 0.6}
+
     def temperatures(self, temperature: float, coarse_temperature: float | None) -> dict[str, float]:
         """Draws that nothing follows up on are just noise."""
         is_greedy = coarse_temperature is None and not self.shape.hears_itself

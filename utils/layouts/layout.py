@@ -122,6 +122,10 @@ class Layout(ABC):
         return type(self), shape.block_size, shape.hears_itself, shape.depth_streams, shape.scored_streams, shape.delays
 
     @property
+    def usual_sampling(self) -> dict[str, Any]:
+        return self.processor.speech_format.sampling if self.processor.speech_format else {}
+
+    @property
     def player(self) -> "Codec | None":
         """What makes sound of its samples."""
         return self.processor.codec

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
 
+import funcy
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -20,6 +21,7 @@ from ..data.batch import Segment, to_device
 # q, k, v -> the attended values. Each is (positions, heads, d_head); k and v may have fewer heads.
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 _MIN_QUERIES, _MAX_QUERIES = 64, 512  # in a tile; half a window, if that lies between
+_MAX_SEQUENCES = 65_535  # in one call of a CUDA kernel. A depth decoder has one for each frame
 
 
 class Attention(Protocol):
@@ -37,7 +39,7 @@ class SegmentAttention:
 
     def of_layer(self, layer: int, window: int | None, d_head: int, device: torch.device) -> Attend:
         if window not in self._by_window:
-            if _has_flash(device, d_head):
+            if _has_flash(device, d_head) and sum(1 + len(one.branches) for one in self._segments) <= _MAX_SEQUENCES:
                 self._by_window[window] = _VarlenAttention.of(self._segments, window, device)  # type: ignore[assignment]
             else:
                 self._by_window[window] = TiledAttention(self._segments, window)
@@ -139,8 +141,9 @@ def _tiles(segments: tuple[Segment, ...], window: int | None, is_fused: bool) ->
     """A kernel that `is_fused` takes a causal run of any length whole."""
     size = min(_MAX_QUERIES, max(_MIN_QUERIES, window // 2)) if window else _MAX_QUERIES
     start = 0
-    for segment, equal in itertools.groupby(segments):
-        n = len(list(equal))
+    groups = (funcy.chunks(_MAX_SEQUENCES, equal) for _, equal in itertools.groupby(segments))
+    for segment, *others in funcy.cat(groups):
+        n = 1 + len(others)
         span = slice(start, start + n * segment.n_positions)
         start = span.stop
         for n_prefix, first, end in segment.runs():
@@ -221,4 +224,5 @@ def _has_fused_kernel(q: Tensor) -> bool:
 
 
 def _any_device(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    mask = None if mask is None else mask.clone()  # CUDA needs an aligned address, and a corner of the band has none
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)

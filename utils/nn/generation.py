@@ -53,8 +53,7 @@ def published_sampling(generation: Mapping[str, Any]) -> dict[str, Any]:
 def published_for(layout: Layout) -> dict[str, Any]:
     """A model of our own may have an imported one's tokenizer, and none of its habits."""
     is_imported = layout.shape.max_position_embeddings and layout.model_type and layout.processor.tokenizer
-    of_format = layout.processor.speech_format.sampling if layout.processor.speech_format else {}
-    return (published_sampling(layout.tokenizer.generation) if is_imported else {}) | of_format
+    return (published_sampling(layout.tokenizer.generation) if is_imported else {}) | layout.usual_sampling
 
 
 def penalised(logits: Tensor, is_seen: Tensor, penalty: float) -> Tensor:

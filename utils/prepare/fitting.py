@@ -8,11 +8,13 @@ from typing import Any
 
 import funcy
 import numpy as np
+import torch
 
 from ..audio.codec import Codec
 from ..audio.codec_table import fetch_codec
 from ..audio.mel_codec import MelCodec
 from ..audio.recordings import Clip
+from ..audio.vocoder import VocodedCodec
 from ..audio.wrapping_codecs import LEVEL_DB, SILENCE_DB, AlignedCodec, LevelledCodec, SemanticCodec
 from ..errors import UserError
 from ..resuming import progress_bar
@@ -25,6 +27,7 @@ from .records import Document, Record, Take
 from .report import Report
 from .survey import Survey
 from .text_rows import pieces_of_document
+from .vocoder_training import train_vocoder
 
 SAMPLE_SECONDS = 30.0  # windows in which long recordings are fitted to, and played back
 _MAX_CODEC_CLIPS = 20_000
@@ -141,12 +144,15 @@ def new_codec(
     survey: Survey,
     clips: Callable[[int], Iterable[tuple[np.ndarray, str]]],
     tokenizer: Tokenizer,
+    device: torch.device,
     *,
     codec: str,
     coarse_n_codebooks: int,
     sample_rate: int | None,
     codebook_size: int,
     parallel_codebooks: bool,
+    vocoder: str | None,
+    vocoder_iters: int,
     semantic_model: str | None,
     semantic_layer: int,
     semantic_codebook_size: int | None,
@@ -167,10 +173,11 @@ def new_codec(
 
     made: Codec
     if codec == "mel":
-        rate = sample_rate or min(survey.sample_rates.most_common(1)[0][0], 24_000)
+        rate = sample_rate or (16_000 if vocoder else min(survey.sample_rates.most_common(1)[0][0], 24_000))
         made = MelCodec.fit(waves(rate), rate, n_streams, codebook_size, seed, parallel_codebooks)
     else:
         made = fetch_codec(codec, n_streams)
+    plain = made
     if semantic_model:
         made = SemanticCodec.fit(made, semantic_model, semantic_layer, semantic_codebook_size or 256, waves, seed)
     if normalize_level or trim_silence:
@@ -178,4 +185,6 @@ def new_codec(
     if align:
         said = ((wave, tokenizer.encode_start(text)) for wave, text in clips(made.sample_rate))
         made = AlignedCodec.fit(made, said, tokenizer.size)
+    if vocoder:  # last, since it takes longest, and the aligner may refuse the corpus
+        made = VocodedCodec(made, *train_vocoder(plain, vocoder, waves, vocoder_iters, seed, device))
     return made

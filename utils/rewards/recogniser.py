@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 from ..errors import UserError, require
 from ..hub import load_from_transformers
 from ..text.written_out import base_of
-from ..train.hardware import has_fast_bfloat16
+from ..train.hardware import fast_dtype
 from .judge import FRAME_SECONDS, SAMPLE_RATE, frame_levels, silences
 
 _DIGITS = {word: str(i) for i, word in enumerate("zero one two three four five six seven eight nine".split())}  # noqa: SIM905
@@ -211,8 +211,7 @@ class Recogniser:
 
 def transcriber(name: str, language: str, device: torch.device) -> Callable[[Sequence[np.ndarray]], list[str]]:
     """It loads its model only if it is called."""
-    dtype = torch.bfloat16 if device.type == "cpu" and has_fast_bfloat16() else torch.float32
-    recogniser = cache(lambda: Recogniser(name, device, language=language, dtype=dtype))
+    recogniser = cache(lambda: Recogniser(name, device, language=language, dtype=fast_dtype(device)))
     language_code(language)
     return lambda waves: recogniser().transcribe(waves)
 

@@ -49,6 +49,13 @@ def has_fast_bfloat16() -> bool:
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
+def fast_dtype(device: torch.device) -> torch.dtype:
+    """For work that bfloat16 is exact enough for."""
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
+    return torch.bfloat16 if device.type == "cpu" and has_fast_bfloat16() else torch.float32
+
+
 def precision_advice(device: torch.device, dtype_setting: str) -> str | None:
     if device.type != "cpu" or platform.machine().lower() not in ("x86_64", "amd64"):
         return None
