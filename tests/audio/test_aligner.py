@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from tests.helpers import FRAME, VOICE, letters_wave, random_word, read_jsonl, refused, run, write_jsonl
+from tests.helpers import FRAME, VOICE, letters_wave, read_jsonl, refused, run, write_jsonl
 from utils.audio import aligner
 from utils.audio.aligner import best_path
 
@@ -32,7 +32,7 @@ def test_ten_minutes_are_aligned_in_a_few_megabytes():
 def rows():
     rng, rows = np.random.default_rng(0), []
     for i in range(150):
-        word = random_word(rng)
+        word = "".join("abcd"[k] for k in rng.integers(1, 4, 16).cumsum() % 4)
         soundfile.write(f"{i}.wav", letters_wave(word, rng)[0], 25 * FRAME)
         rows.append({"file_name": f"{i}.wav", "text": word})
     return rows
@@ -40,6 +40,8 @@ def rows():
 
 def test_rows_that_say_something_else_or_nothing_are_left_out_with_their_copies_and_listed(rows, tmp_path):
     rows[3]["text"] = rows[3]["text"].translate(str.maketrans("abcd", "cdab"))
+    wave, rate = soundfile.read("5.wav")
+    soundfile.write("5.wav", wave + np.random.default_rng(0).normal(0, 0.02, len(wave)), rate)  # odd, and right
     rows[7]["text"] *= 30
     soundfile.write("11.wav", np.zeros(9000), 25 * FRAME)
     table = write_jsonl(tmp_path / "clips.jsonl", rows)

@@ -1,6 +1,5 @@
 """Which frame of a recording says which token of its transcript, and whether the two belong together."""
 
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,8 +12,9 @@ _N_FEATURES = 32
 _ROUNDS = 12
 _PRIOR_FRAMES = 3  # draws a rare token's mean towards that of all frames
 _ACOUSTIC_SCALE = 0.3  # neighbouring frames are far from independent, which would drown the durations
-_LEAST_COMPARED, _MOST_COMPARED = 50, 500  # clips
-_LEAST_CONTRAST = 1.3  # real corpora have 2.5 to 4, and one whose transcripts are shifted by a row about 1.1
+_LEAST_CHECKED, _MOST_CHECKED = 50, 500  # clips
+_LEAST_TOKENS = 8
+_MOST_DOUBT, _MOST_USUAL_DOUBT = 0.8, 0.6  # of a row, and of the median one
 _MOST_CELLS = 1 << 22  # frames x states, held at once
 
 
@@ -45,26 +45,33 @@ class Aligner(NamedTuple):
         scores += np.log(self.stay)  # every path leaves each state once, so only staying tells them apart
         return best_path(scores, _states(prompt, len(self.means) - 1))
 
-    def misfit(self, codes: np.ndarray, prompt: list[int]) -> float:
+    def may_say(self, codes: np.ndarray, prompt: list[int]) -> bool:
+        return can_align(codes, prompt) and (len(prompt) < _LEAST_TOKENS or self._doubt(codes, prompt) <= _MOST_DOUBT)
+
+    def check_corpus(self, clips: Sequence[Said]) -> bool:
+        """Refuse one whose transcripts are mostly wrong. Return whether it is large enough to tell wrong rows by."""
+        long_enough = [clip for clip in clips if len(clip[1]) >= _LEAST_TOKENS][:_MOST_CHECKED]
+        if len(long_enough) < _LEAST_CHECKED:
+            return False
+        if np.median([self._doubt(*clip) for clip in long_enough]) > _MOST_USUAL_DOUBT:
+            raise UserError(
+                "Most transcripts don't fit their recordings. Check that no column is shifted against the file names, "
+                "and that language is right. If this is no speech, set --align=False."
+            )
+        return True
+
+    def _doubt(self, codes: np.ndarray, prompt: list[int]) -> float:
+        """The transcript's misfit, over that of its tokens in reverse: about 0.3 if it is right, and 1 if it is wrong.
+
+        A misfit alone would also condemn whatever is shouted or sung.
+        """
+        return self._misfit(codes, prompt) / max(self._misfit(codes, prompt[::-1]), 1e-9)
+
+    def _misfit(self, codes: np.ndarray, prompt: list[int]) -> float:
         """By how many nats a frame's token is less likely than the best of all, on average."""
         likelihoods, places = self._likelihoods(codes), self.places(codes, prompt)
         own = likelihoods[np.arange(len(codes)), _states(prompt, len(self.means) - 1)[places]]
         return float((likelihoods.max(axis=1) - own).mean())
-
-    def misfit_limit(self, clips: Sequence[Said]) -> float:
-        """Between the usual misfit of these clips with their own transcripts, and that with a like one of another's."""
-        by_length = sorted(clips[:_MOST_COMPARED], key=lambda clip: len(clip[1]))
-        swapped = [(codes, other) for (_, other), (codes, own) in itertools.pairwise(by_length) if other != own]
-        if len(swapped) < _LEAST_COMPARED:
-            return np.inf
-        low, usual, high = np.percentile([self.misfit(*clip) for clip in by_length], [25, 50, 75])
-        wrong = np.median([self.misfit(*clip) for clip in swapped])
-        if wrong < _LEAST_CONTRAST * usual:
-            raise UserError(
-                "The transcripts fit their own recordings hardly better than they fit others. Check that no column is "
-                "shifted against the file names, and that language is right. Without speech, set --align=False."
-            )
-        return float(max((usual + wrong) / 2, usual + 3 * (high - low)))
 
     def _likelihoods(self, codes: np.ndarray) -> np.ndarray:
         """(frames, states), as logarithms and but for a constant."""

@@ -168,11 +168,11 @@ class AlignedCodec(WrappingCodec):
 
     is_aligned = True
 
-    def __init__(self, acoustic: Codec, aligner: Aligner, misfit_limit: float = math.inf) -> None:
-        """The limit holds only for the corpus that the aligner is fitted to, so it isn't stored."""
+    def __init__(self, acoustic: Codec, aligner: Aligner, checks_rows: bool = False) -> None:
+        """It can check only the rows of the corpus that it is fitted to, so that isn't stored."""
         super().__init__(acoustic, first_size=2)
         self._aligner = aligner
-        self._misfit_limit = misfit_limit
+        self._checks_rows = checks_rows
         self.fingerprint = fingerprint([acoustic.fingerprint, hashlib.sha256(self._stored()).hexdigest()])
 
     @classmethod
@@ -190,7 +190,7 @@ class AlignedCodec(WrappingCodec):
         if not rows:
             raise UserError("align finds no recording with a transcript that fits it. Check the transcripts.")
         aligner = Aligner.fit(vectors, rows, n_tokens)
-        return cls(acoustic, aligner, aligner.misfit_limit(rows))
+        return cls(acoustic, aligner, aligner.check_corpus(rows))
 
     @classmethod
     def load(cls, folder: Path, settings: dict[str, Any]) -> "AlignedCodec":
@@ -201,9 +201,7 @@ class AlignedCodec(WrappingCodec):
         return {"kind": "aligned", "acoustic": self.inner.save(folder)}
 
     def may_say(self, codes: np.ndarray, prompt: list[int]) -> bool:
-        if self._misfit_limit == math.inf:
-            return True
-        return can_align(codes, prompt) and self._aligner.misfit(codes[:, 1:], prompt) <= self._misfit_limit
+        return not self._checks_rows or self._aligner.may_say(codes[:, 1:], prompt)
 
     def align(self, codes: np.ndarray, prompt: list[int]) -> np.ndarray:
         """The same codes, whose first stream advances onto each token, and once more into the silence after them."""
