@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from configurator import Count, Share, configure
+from configurator import Count, Share, Whole, configure
 
 import funcy
 
@@ -41,6 +41,7 @@ encoding: str | None = None  # of the input; None is UTF-8
 columns: dict[str, str] | None = None  # for other field names: text=sentence
 skip_bad_rows: bool = False  # go on past a bad row, and list it in bad_rows.jsonl
 val_fraction: Share | None = None  # held out to judge by; None: a tenth, unless the input has a split of its own
+seed: Whole = 1337  # of the split, the codec, the weights and the draws
 # stages, each as the config files and flags of its script
 prepare: list[str] = ["config/prepare_voice.py"]  # prepare_memmap.py
 pretrain: list[str] = ["config/pretrain_voice.py"]  # train_pretrain.py
@@ -67,7 +68,7 @@ def main() -> None:
     )
     reading = {name: config[name] for name in ("input", "encoding", "columns")}
     records = _read_recordings(**reading)
-    hardware = {"device": device, "dtype": _training_dtype()}
+    training = {"device": device, "dtype": _training_dtype(), **config.stated(["seed"])}
     tuning = [*tune, *(["--objective=grpo", "--num_samples=8", f"--reward={','.join(reward)}"] if reward else [])]
     if not tuned.exists():  # so that its settings can't fail after the long work
         run_script("train_grpo.py", tuning, prompts=tables / "train.jsonl", out_dir=tuned, dry_run=True)
@@ -82,7 +83,9 @@ def main() -> None:
             config.refuse(["transcribe"], "the recordings have transcripts")
         _advise_on_length(records)
 
-        choices = {name: config[name] for name in ("val_fraction", "skip_bad_rows", "language")}
+        choices = {name: config[name] for name in ("val_fraction", "skip_bad_rows", "language")} | config.stated(
+            ["seed"]
+        )
         key = stage_key(_contents(records), prepare, **choices)
         _upgrade(stages, key)
         choices |= {"overwrite": True}  # nothing has been trained on the earlier data
@@ -90,11 +93,11 @@ def main() -> None:
         stages.once("prepare_memmap.py", key, data / "manifest.json", preparing, run_on_it=pretrained)
 
         voices = {"allow_artist": 1.0} if has_several_voices(records) else {}
-        run_script("train_pretrain.py", pretrain, data_dir=data, out_dir=pretrained, **voices, **hardware)
+        run_script("train_pretrain.py", pretrain, data_dir=data, out_dir=pretrained, **voices, **training)
 
         _write_tables(tables, records, data, pretrained / "model")
         places = {"preload_checkpoint": pretrained, "prompts": tables / "train.jsonl", "out_dir": tuned}
-        run_script("train_grpo.py", tuning, **places, **hardware)
+        run_script("train_grpo.py", tuning, **places, **training)
 
         judging = {"checkpoint": tuned, "baseline": pretrained, "prompts": tables / "val.jsonl", "reward": judges}
         sources = [hash_weights(tuned / "model"), (tables / "val.jsonl").read_text()]

@@ -61,7 +61,7 @@ def main() -> None:
         preparing, pretraining = _VARIANTS[name]
         data, run = Path("data", name if preparing else "recipe"), Path("out", "".join([name, *flags]))
         if not (data / "manifest.json").exists():
-            settings = {"augment_copies": 0, "skip_bad_rows": True} | preparing
+            settings = {"augment_copies": 0, "skip_bad_rows": True, "vocoder": None} | preparing
             run_script("prepare_memmap.py", "config/prepare_voice.py", input="clips.jsonl", out_dir=data, **settings)
         line = command("train_pretrain.py", "config/pretrain_voice.py", data_dir=data, out_dir=run, **pretraining)
         seconds = timed([*line, "--report=False", *flags], Path()).seconds

@@ -34,6 +34,7 @@ def test_the_phonemes_are_those_that_espeak_prints(text, language):
         ("The US army", "The U.S. army"),
         ("$4, $1, £12 or 5 €.", "four dollars, one dollar, twelve pounds or five euros."),
         ("$3.50 or $0.99 or $2.5 million", "three dollars fifty or ninety nine cents or 2.5 million dollars"),
+        ("£1m on Feb. 3, or 2 $5 notes", "one million pounds on February third, or two five dollars notes"),
         ("in 1984, in the 1960s", "in nineteen eighty-four, in the nineteen sixties"),
         ("1,984 or 1984.5", "one thousand nine hundred eighty four or 1984.5"),
         ("on 2021-05-03", "on May third, twenty twenty-one"),

@@ -24,6 +24,7 @@ _CURRENCIES = {"$": ("USD", "dollar"), "€": ("EUR", "euro"), "£": ("GBP", "po
 _CURRENCIES |= {"₹": ("INR", "rupee")}
 _UNITS = {"kg": "kilogram", "mg": "milligram", "km": "kilometer", "cm": "centimeter", "mm": "millimeter"}
 _UNITS |= {"km/h": "kilometer-per-hour", "mph": "mile-per-hour", "°C": "celsius", "°F": "fahrenheit"}
+_SCALES = {"k": "thousand", "m": "million", "bn?": "billion"}
 _NUMBER = r"\d{1,15}(?:[.,]\d{1,15}){0,5}"
 _SYMBOL = f"(?P<symbol>[{''.join(_CURRENCIES)}])"
 _AMOUNT = rf"(?P<amount>{_NUMBER})(?P<scale> (?:thousand|\w+illi(?:on|ard)\w*))?"
@@ -63,14 +64,21 @@ def ordinal_pattern(language: str) -> str:
 
 @cache
 def _rules(language: str) -> list[_Rule]:
-    rules: list[_Rule] = [(r"(?<=\b\p{Lu}\w+ )St\b(?!.? \p{Lu})", "street")] if base_of(language) == "en" else []
+    rules: list[_Rule] = []
+    if base_of(language) == "en":
+        rules.append((r"(?<=\b\p{Lu}\w+ )St\b(?!.? \p{Lu})", "street"))
+        rules += [(rf"(?i)(?<={_SYMBOL}{_NUMBER}){short}\b", f" {long}") for short, long in _SCALES.items()]
+        months = _locale(language).months["format"]["wide"].values()
+        rules += [(rf"\b{month[:3]}{INNER_STOP}?(?= \d)", month) for month in months]
+    if base_of(language) == "el":
+        rules.append((";", "?"))  # its question mark
     for short, long in ABBREVIATIONS.get(base_of(language), {}).items():
         rules.append((rf"(?i)\b{short.replace('. ', f'{_STOP} ?')}(?={INNER_STOP})", long))
     if not (locale := _locale(language)):
         return rules
     rules += [
         (r"\b\d{4}-\d\d-\d\d\b|\b\d\d?([./])\d\d?\1\d{4}\b", partial(_date, locale)),
-        (rf"{_SYMBOL} ?{_AMOUNT}|{_AMOUNT}\s?{_SYMBOL}", partial(_money, language)),
+        (rf"{_SYMBOL} ?{_AMOUNT}|{_AMOUNT}\s?{_SYMBOL}(?!\d)", partial(_money, language)),
         (rf"({_NUMBER})\s?({'|'.join(_UNITS)})(?![\w/])", partial(_measure, locale)),
     ]
 
@@ -102,15 +110,15 @@ def _date(locale: Any, found: Any) -> str:
 
 
 def _money(language: str, found: Any) -> str:
-    """Of Babel's full name, such as British pounds, a reader says one word."""
+    """Of Babel's full name, such as British pounds, a reader says the word that is like the English one."""
     (code, english), amount, scale = _CURRENCIES[found["symbol"]], found["amount"], found["scale"] or ""
     parts = regex.fullmatch(r"(.+)[.,](\d\d)", amount)
     whole, cents = (parts[1], int(parts[2])) if parts and not scale else (amount, 0)
     if whole == "0" and cents and base_of(language) == "en":
         return f"{cents} {'pence' if code == 'GBP' else 'cents'}"
     count = 1_000_000 if scale else int(regex.sub(r"\D", "", whole))
-    name = regex.findall(r"\w+", _babel("numbers").get_currency_name(code, count, _locale(language)))
-    unit = max(name, key=lambda word: difflib.SequenceMatcher(None, word.lower(), english).ratio())
+    name = _babel("numbers").get_currency_name(code, count, _locale(language))
+    (unit,) = difflib.get_close_matches(english, regex.findall(r"\w+", name), n=1, cutoff=0.4) or [name]
     return f"{whole}{scale} {unit} {cents or ''}".strip()
 
 
