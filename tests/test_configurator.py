@@ -99,7 +99,7 @@ def test_a_bad_config_file_names_the_line(script, tmp_path, line, message):
 def test_help_lists_every_setting_with_a_comment(name):
     lines = [line.split() for line in run(name, "--help").splitlines() if line.startswith("  --")]
     assert all(len(words) > 1 for words in lines)
-    assert any(words[0].startswith("--out_dir=") for words in lines)
+    assert any(words[0].startswith(("--out_dir=", "--checkpoint=")) for words in lines)
 
 
 def test_shipped_configs_are_found_from_any_folder_and_a_mistake_has_no_traceback(tmp_path):

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from tests.helpers import FRAME, letters_wave, random_word
+from utils.audio.aligner import Aligner
 from utils.audio.codec_table import load_codec
 from utils.audio.mel_codec import MelCodec, nearest, parallel_codebooks
-from utils.audio.wrapping_codecs import AlignedCodec, _Aligner
+from utils.audio.wrapping_codecs import AlignedCodec
 from utils.errors import UserError
 
 
@@ -27,9 +28,9 @@ def test_parallel_codebooks_lie_at_right_angles_and_the_weaker_components_share_
 
 def test_the_path_is_the_best_of_all_paths():
     rng = np.random.default_rng(0)
-    model = _Aligner(rng.normal(size=(2, 5, 3)), rng.normal(size=(4, 3)), rng.uniform(0.2, 0.8, 4))
+    model = Aligner(rng.normal(size=(2, 5, 3)), rng.normal(size=(4, 3)), rng.uniform(0.2, 0.8, 4))
     for _ in range(20):
-        codes, states = rng.integers(5, size=(9, 2)), rng.integers(4, size=4)
+        codes, states = rng.integers(5, size=(9, 2)), np.array([3, *rng.integers(3, size=2), 3])
         frames = model.features[0][codes[:, 0]] + model.features[1][codes[:, 1]]
 
         def log_probability(path, states=states, frames=frames):
@@ -38,7 +39,9 @@ def test_the_path_is_the_best_of_all_paths():
             return -0.3 * np.square(frames - model.means[owners]).sum() / 2 + np.log(moves).sum()
 
         paths = [np.searchsorted(cuts, range(9), side="right") for cuts in itertools.combinations(range(1, 9), 3)]
-        assert log_probability(model.places(codes, states)) == pytest.approx(max(map(log_probability, paths)))
+        assert log_probability(model.places(codes, states[1:-1].tolist())) == pytest.approx(
+            max(map(log_probability, paths))
+        )
 
 
 def test_the_aligner_finds_where_unseen_letters_start_and_keeps_that_when_stored(tmp_path):

@@ -58,7 +58,10 @@ def test_each_codes_gradient_is_its_gain_to_first_order_over_the_expected_code()
     codes, tables, texts = torch.from_numpy(codec.encode(wave)).long(), codec.code_vectors(), ["The dog", "is in it"]
     owners = (torch.arange(len(codes)) >= 15).long()
     logits = torch.randn(2, len(codes), 8, generator=torch.Generator().manual_seed(0), requires_grad=True)
-    maker = Namespace(inputs=Namespace(layout=Namespace(player=codec)), rewards=Namespace(loaded={"asr": whisper}))
+    maker = Namespace(
+        inputs=Namespace(layout=Namespace(player=codec)),
+        rewards=Namespace(setup=Namespace(loaded={"asr": whisper}, language=None)),
+    )
     targets = {name: (None, codes[:, k], owners) for k, name in enumerate("ab")}
     rows = Namespace(targets=targets, n_rows=2, samples=[{"prompt": text} for text in texts])
     rewards = heard_likelihoods(maker, logits.log_softmax(dim=2).unbind(), rows)

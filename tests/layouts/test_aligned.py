@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from tests import plain
 from tests.gpt.test_model import AUDIO, random_model
@@ -13,7 +14,8 @@ from utils.data.batch import pack
 from utils.data.contexts import ARTIST, Given, marked
 from utils.data.folder import open_data
 from utils.files import read_json
-from utils.layouts.layout import Request
+from utils.gpt.loaded_model import LoadedModel
+from utils.layouts.layout import Prompt, Request
 from utils.nn.generation import Sampling
 
 SHAPE = {"semantic_n_codebooks": 1, "semantic_codebook_size": 2, "is_aligned": True, "semantic_shift_factor": 2}
@@ -95,3 +97,11 @@ def test_what_would_part_a_row_from_its_prompt_is_refused(voice, audio):
     assert "another tokenizer" in refused("prepare_memmap.py", input=voice / "data", tokenizer="bytes", out_dir="data")
     wrong = [{"file_name": str(voice / "0.wav"), "text": "ab" * 99}]
     assert "line 1" in refused("prepare_memmap.py", input=write_jsonl(voice / "x.jsonl", wrong), like=voice / "run")
+
+
+def test_a_voice_that_would_stay_on_a_sound_for_ever_moves_on(voice):
+    layout = LoadedModel.open(voice / "run" / "model", torch.device("cpu"), "float32").layout
+    drafts, row = layout.drafts(layout.requests([Prompt("", "a", {})], print), None), np.zeros(1, int)
+    for step in range(drafts.n_steps):
+        drafts.append(row, np.array([step]), np.zeros((1, len(layout.n_drawn_ids)), int))
+    assert np.bincount(drafts.result(0)[:, 0].cumsum()).tolist() == [20, 21, 21]

@@ -175,6 +175,6 @@ def _answer_of_voice(table: Table, titles: dict[str, str]) -> Answer:
 
 
 def _cell(folder: Path, sample: Sample) -> Cell:
-    return sound_cell(*read_at_own_rate(Clip(folder / sample["file_name"]))) | {
-        "text": next(iter(sample["heard"].values()))
-    }
+    path = Path(sample["file_name"])
+    path = folder.parents[1] / "prompts" / path.name if path.is_absolute() else folder / path  # it may have moved
+    return sound_cell(*read_at_own_rate(Clip(path))) | {"text": next(iter(sample["heard"].values()))}

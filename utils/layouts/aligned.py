@@ -21,6 +21,7 @@ from .layout import Drafts, Prompt, Request
 
 STAY, ADVANCE = 0, 1
 _FRAMES_FOR_A_TOKEN = 3  # with some to spare
+_LONGEST_STAY = 20  # frames. Below a temperature of 1, a voice that has stayed too long would go on staying
 
 
 class Aligned(Delay):
@@ -102,6 +103,7 @@ class _AlignedDrafts(DelayDrafts):
         super().__init__(layout, requests, limit)
         self._hears_itself = layout.shape.hears_itself
         self._places = np.zeros(len(requests), np.int64)
+        self._n_stayed = np.zeros(len(requests), np.int64)
         self._last = np.array([len(request.prompt) + 1 for request in requests])  # the silence after the words
         self._said = np.full((len(requests), self._last.max() + 1), NOTHING)
         for said, request in zip(self._said, requests, strict=True):
@@ -110,7 +112,9 @@ class _AlignedDrafts(DelayDrafts):
     def append(self, rows: np.ndarray, steps: np.ndarray, picks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """A draw that isn't STAY moves on: to the next token, or from the last place to the end."""
         onward = np.where(self._places[rows] == self._last[rows], self.ends[0], ADVANCE)
-        picks[:, 0] = np.where(picks[:, 0] == STAY, STAY, onward)
+        stays = (picks[:, 0] == STAY) & (self._hears_itself | (self._n_stayed[rows] < _LONGEST_STAY))
+        self._n_stayed[rows] = (self._n_stayed[rows] + 1) * stays
+        picks[:, 0] = np.where(stays, STAY, onward)
         self._places[rows] += (picks[:, 0] == ADVANCE) & (self.n_context[rows] + steps < self.lengths[rows])
         inputs, is_going = super().append(rows, steps, picks)
         inputs[:, 0] = self._said[rows, self._places[rows]]
