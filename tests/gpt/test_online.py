@@ -363,3 +363,14 @@ def test_a_dry_run_loads_no_judge_and_a_faulty_reward_names_its_sample(online):
 def test_a_setting_that_cannot_work_is_refused_before_anything_is_written(online, settings, named):
     assert named in refused("train_grpo.py", **online | settings)
     assert not online["out_dir"].exists()
+
+
+def test_a_run_goes_on_after_the_folder_of_its_prompts_and_their_voice_has_moved(audio, tmp_path):
+    (folder := tmp_path / "here").mkdir()
+    (folder / "voice.wav").write_bytes((audio / "0.wav").read_bytes())
+    (folder / "prompts.csv").write_text("prompt,speaker_audio\ncat,voice.wav\ndog,voice.wav\n")
+    (tmp_path / "taste.py").write_text("def long(sample): return len(sample['codes'])")
+    settings = {"preload_checkpoint": audio / "run", "reward": "taste.py:long", "batch_size": 8, "val_fraction": 0}
+    run("train_grpo.py", **settings, prompts="here/prompts.csv", max_iters=1)
+    folder.rename("there")
+    assert "resuming from step 1" in run("train_grpo.py", **settings, prompts="there/prompts.csv", max_iters=2)

@@ -16,14 +16,14 @@ from ..errors import UserError
 from ..files import fingerprint
 from ..hub import load_from_transformers
 from ..layouts import layout_of
-from ..layouts.layout import Layout, fingerprint_of
+from ..layouts.layout import Layout, Prompt, fingerprint_of
 from ..nn.generation import Sampling
 from ..nn.lora import settle_adapter
 from ..nn.scoring import sum_dtype
 from ..prepare.prompts import require_whole_prompts, split_prompts, with_recordings
 from ..rewards.judges import hears_voices, parse_rewards, sources_of
 from ..settings import Config
-from ..train.folder import checks_rows
+from ..train.folder import RunFolder, checks_rows
 from ..train.preloading import find_preloaded
 from ..train.ranks import Ranks
 from ..train.task import Task, TaskData
@@ -79,7 +79,7 @@ def open_online_inputs(config: Config, ranks: Ranks, has_reference: bool) -> Onl
     identity = {
         "prompt_inputs": fingerprint_of(sets["train"].requests),
         "val_inputs": fingerprint_of(sets["val"].requests),  # best/ and the warnings compare validations
-        "prompt_fields": fingerprint([str(prompt.fields) for prompt in sets["train"].prompts]),
+        "prompt_fields": config.call(_fields_fingerprint, sets["train"].prompts),
         "reward_sources": fingerprint(sources_of(config.reward)),
     }
     per_batch = config.batch_size // config.num_samples
@@ -99,6 +99,16 @@ def open_online_inputs(config: Config, ranks: Ranks, has_reference: bool) -> Onl
     task = Task(model, data, start.preloaded, _NOT_COMPARED, is_likelihood=False, is_online=True)
     on_device = torch.tensor(weights, dtype=sum_dtype(ranks.device), device=ranks.device)
     return OnlineInputs(task, stored, adapter, layout, sets, sampling, n_slots, on_device, new_policy)
+
+
+def _fields_fingerprint(prompts: list[Prompt], *, out_dir: str, overwrite: bool) -> str:
+    """A voice's recording counts by its name, so that the folder can move. Earlier runs have stored its whole path."""
+    with_paths = fingerprint([str(prompt.fields) for prompt in prompts])
+    run = RunFolder(Path(out_dir)).kept_run(overwrite)
+    if run and with_paths in run.identity.values():
+        return with_paths
+    names = [{"speaker_audio": Path(path).name} if (path := one.fields.get("speaker_audio")) else {} for one in prompts]
+    return fingerprint([str(prompt.fields | name) for prompt, name in zip(prompts, names, strict=True)])
 
 
 def reference_policy(inputs: OnlineInputs, device: torch.device, dtype: torch.dtype) -> Callable[..., Any]:
