@@ -97,7 +97,7 @@ def main() -> None:
 
         _write_tables(tables, records, data, pretrained / "model")
         places = {"preload_checkpoint": pretrained, "prompts": tables / "train.jsonl", "out_dir": tuned}
-        run_script("train_grpo.py", tuning, **places, **training)
+        run_script("train_grpo.py", ["--report=False", *tuning], **places, **training)
 
         judging = {"checkpoint": tuned, "baseline": pretrained, "prompts": tables / "val.jsonl", "reward": judges}
         sources = [hash_weights(tuned / "model"), (tables / "val.jsonl").read_text()]

@@ -5,4 +5,4 @@ pretrain = [
     *("--n_layer=8", "--n_head=6", "--d_head=64", "--dropout=0.1"),
     *("--batch_size=64", "--max_iters=20000", "--learning_rate=2e-3", "--warmup_iters=200", "--compile=auto"),
 ]
-tune = ["config/grpo_voice.py", "--batch_size=64", "--max_iters=1000", "--learning_rate=1e-4"]
+tune = ["config/grpo_voice.py", "--batch_size=64", "--max_iters=1000", "--learning_rate=3e-4"]

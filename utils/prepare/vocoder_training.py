@@ -13,10 +13,10 @@ from ..audio.codec import Codec
 from ..audio.neural_codecs import MimiLatents, Network
 from ..audio.recordings import resample
 from ..audio.vocoder import Mapper, frames_of
+from ..audio.whisper import Whisper
 from ..errors import UserError, require
-from ..hub import load_from_transformers
 from ..resuming import progress_bar
-from ..train.hardware import fast_dtype
+from ..train.hardware import fast_dtype, tune
 from ..train.optimizer import Muon
 
 _RATE = 24_000
@@ -49,9 +49,10 @@ def train_vocoder(
     if (mimi.sample_rate, codec.frame_rate) != (_RATE, 2 * mimi.frame_rate):
         raise UserError("vocoder needs Mimi's published rates, and a sample_rate such as 16000 or 24000. Set those.")
     mimi.network.model.to(device)
+    tune(device, "float32")
     dtype = fast_dtype(device)
     autocast = partial(torch.autocast, device.type, dtype, enabled=dtype != torch.float32)
-    heard = _listener(device, autocast)
+    heard = _listener(device, dtype)
     joined, frames = _end_to_end(codec, waves(_RATE))
     with autocast():
         pieces = progress_bar(joined.split(_PIECE), "encoding for the vocoder", "pieces")
@@ -72,7 +73,7 @@ def train_vocoder(
         torch.manual_seed(seed)
         mapper = Mapper(speech.frames.flatten(0, 1), speech.latents).to(device)
         _train(mapper, partial(loss_of, 32, False), n_iters, 3e-3, dtype, "fitting the vocoder")
-        _train(mapper.eval(), partial(loss_of, 6, True), n_iters // 4, 5e-4, dtype, "tuning the vocoder's sound")
+        _train(mapper.eval(), partial(loss_of, 6, True), n_iters // 10, 5e-4, dtype, "tuning the vocoder's sound")
     return mapper.cpu(), Network(mimi.network.config, mimi.network.weights)
 
 
@@ -92,12 +93,9 @@ def _end_to_end(codec: Codec, waves: Iterable[np.ndarray]) -> tuple[Tensor, Tens
     return torch.cat(clips), torch.cat(frames)
 
 
-def _listener(device: torch.device, autocast: Callable[[], torch.autocast]) -> Callable[[Tensor], list[Tensor]]:
+def _listener(device: torch.device, dtype: torch.dtype) -> Callable[[Tensor], list[Tensor]]:
     """(rows, samples) -> their log-mel spectra, and Whisper's states, which attend to what makes the words."""
-    encoder = load_from_transformers("AutoModel", _LISTENER, "vocoder", dtype=torch.float32).encoder
-    encoder.config.max_source_positions = n_states = _CROP * 4  # or it would take nothing but 30 s
-    encoder.embed_positions = torch.nn.Embedding.from_pretrained(encoder.embed_positions.weight[:n_states])
-    encoder.to(device).eval().requires_grad_(False)
+    whisper = Whisper(_LISTENER, "vocoder", device, dtype)
     window, hop = _RATE // 40, _RATE // 100  # Whisper's 25 and 10 ms
     bank = require("transformers.audio_utils", "vocoder").mel_filter_bank
     filters = torch.tensor(bank(window // 2 + 1, 80, 0, 8000, _RATE, "slaney", "slaney").T, device=device).float()
@@ -106,8 +104,7 @@ def _listener(device: torch.device, autocast: Callable[[], torch.autocast]) -> C
         taper = torch.hann_window(window, device=device) * 16_000 / _RATE  # to the level that Whisper knows
         spectra = torch.stft(waves, window, hop, window=taper, return_complex=True)[:, :, :-1]
         log_mels = (filters @ torch.view_as_real(spectra).square().sum(dim=-1) + 2e-6).log10() / 4 + 1
-        with autocast():
-            return [log_mels, encoder(log_mels).last_hidden_state.float()]
+        return [log_mels, whisper.encoder(whisper.taking(log_mels)).last_hidden_state.float()]
 
     return heard
 

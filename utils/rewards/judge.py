@@ -38,7 +38,7 @@ class Setup:
     asr_choices: list[str] | None
     whisper_seconds: float
     language: str | None
-    dtype: torch.dtype = torch.float32  # of the products in Whisper's encoder, which is most of its cost
+    dtype: torch.dtype = torch.float32  # of Whisper, which is most of a reward's cost
     loaded: dict[str, Any] = field(default_factory=dict)  # models that several judges share, by name
 
 

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import hub
+from ..audio.whisper import Whisper
 from ..data.samples import Sample, prompt_as_text
 from ..errors import UserError
 from ..files import checked, read_json, write_json
@@ -112,20 +113,13 @@ def features_of(kind: str, encoder: str, device: torch.device, dtype: torch.dtyp
 
 def _sound_features(name: str, device: torch.device, dtype: torch.dtype) -> Features:
     """Of every layer: its states' mean, spread and rate of change, and the first and the last of these at the end."""
-    whisper = hub.load_from_transformers("AutoModel", name, "encoder", dtype=torch.float32)
-    if whisper.config.model_type != "whisper":
-        raise UserError(f"encoder={name} is no Whisper, which recordings need. Try {ENCODERS['audio']}.")
+    whisper = Whisper(name, "encoder", device, dtype)
     extract = hub.load_from_transformers("AutoFeatureExtractor", name, "encoder")
-    encoder = whisper.encoder.to(device).eval()
-    positions = encoder.embed_positions.weight
 
     def states_of(wave: np.ndarray) -> Tensor:
         n_states = -(-max(len(wave), _SHORTEST) // _HOP)
         spectra = extract(wave, sampling_rate=SAMPLE_RATE, max_length=n_states * _HOP, return_tensors="pt")
-        encoder.config.max_source_positions = n_states  # or it would take nothing but 30 s
-        encoder.embed_positions = torch.nn.Embedding.from_pretrained(positions[:n_states])
-        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            layers = encoder(spectra.input_features.to(device), output_hidden_states=True).hidden_states
+        layers = whisper.encoder(whisper.taking(spectra.input_features), output_hidden_states=True).hidden_states
         return torch.cat(layers, dim=2)[0].float()
 
     def features(sample: Sample) -> Tensor:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import funcy
@@ -13,16 +13,18 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from ..audio.whisper import Whisper
 from ..errors import UserError, require
 from ..hub import load_from_transformers
 from ..text.written_out import base_of
-from ..train.hardware import fast_dtype
+from ..train.hardware import fast_dtype, tune
 from .judge import FRAME_SECONDS, SAMPLE_RATE, frame_levels, silences
 
 _DIGITS = {word: str(i) for i, word in enumerate("zero one two three four five six seven eight nine".split())}  # noqa: SIM905
 _BATCH_SECONDS = 120
 _CTC_BATCH_SECONDS = 20  # its first layers take about 30 MB for each
 _WINDOW_SECONDS = 30  # Whisper's own
+_SENTENCE_SECONDS = 12  # the window for a person's sentences, in which Whisper is three times as fast
 _HOP, _N_BINS = 160, 257  # of `Codec.spectra`, at SAMPLE_RATE
 _PAUSE_SECONDS = 0.5
 _MAX_TOKENS_A_SECOND = 25  # more than speech has in any script: it only ends a transcript that is stuck in a loop
@@ -50,18 +52,15 @@ class Recogniser:
         self._name = name
         self._is_multilingual = self.is_whisper and stored.vocab_size > 51_864
         self.listen_for(language)
-        kind = "AutoModelForSpeechSeq2Seq" if self.is_whisper else "AutoModelForCTC"
-        self._model = load_from_transformers(kind, name, "reward", dtype=torch.float32).to(device).eval()
-        self._model.requires_grad_(False)
+        if self.is_whisper:
+            self._whisper = Whisper(name, "reward", device, dtype)
+            self._model = self._whisper.model
+        else:
+            self._model = load_from_transformers("AutoModelForCTC", name, "reward", dtype=torch.float32).to(device)
         self._processor = load_from_transformers("AutoProcessor", name, "reward")
         self.american_spellings = getattr(self._processor.tokenizer, "english_spelling_normalizer", None) or {}
         self._device = device
-        self._autocast = partial(torch.autocast, device.type, dtype, enabled=dtype != torch.float32)
         self._whisper_seconds = whisper_seconds
-        if self.is_whisper:
-            encoder = self._model.model.encoder
-            encoder.forward = self._autocast()(encoder.forward)
-            self._positions = encoder.embed_positions.weight
 
     def listen_for(self, language: str) -> None:
         self.language = language_code(language)
@@ -69,8 +68,8 @@ class Recogniser:
             raise UserError(f"{self._name} knows only English, and language={language}. Choose a multilingual Whisper.")
 
     @torch.inference_mode()
-    def transcribe(self, waves: Sequence[np.ndarray]) -> list[str]:
-        """Greedily, and of any length."""
+    def transcribe(self, waves: Sequence[np.ndarray], window_seconds: float = _WINDOW_SECONDS) -> list[str]:
+        """Greedily, and of any length. In a window shorter than its own, Whisper may loop on unclear speech."""
         owners, pieces = [], []
         for i, wave in enumerate(waves):
             for piece in _pieces(wave, at_pauses=self.is_whisper):
@@ -78,7 +77,7 @@ class Recogniser:
                 pieces.append(piece)
         texts = np.empty(len(pieces), object)
         transcribe = self._whisper_texts if self.is_whisper else self._ctc_texts
-        for batch, length in self._batches(map(len, pieces), _WINDOW_SECONDS):  # on a shorter window, Whisper loops
+        for batch, length in self._batches(map(len, pieces), window_seconds):
             texts[batch] = transcribe([pieces[i] for i in batch], length)
         by_clip = funcy.group_values(zip(owners, texts, strict=True))
         return [" ".join(" ".join(by_clip[i]).split()) for i in range(len(waves))]
@@ -103,9 +102,8 @@ class Recogniser:
             rows = [self._opening + encode(f" {_as_written(texts[i])}", add_special_tokens=False) for i in batch]
             ids = pad_sequence(funcy.lmap(torch.tensor, rows), True, -1).to(self._device)
             targets = ids[:, len(self._opening) :]
-            with self._autocast():
-                hidden = self._model.model(features, decoder_input_ids=ids[:, :-1].clamp(min=0), use_cache=False)[0]
-                logits = self._model.proj_out(hidden[:, len(self._opening) - 1 :][targets >= 0])
+            hidden = self._model.model(features, decoder_input_ids=ids[:, :-1].clamp(min=0), use_cache=False)[0]
+            logits = self._model.proj_out(hidden[:, len(self._opening) - 1 :][targets >= 0])
             losses = F.cross_entropy(logits.float(), targets[targets >= 0], reduction="none")
             scores = scores.index_add(0, ids.new_tensor(batch)[(targets >= 0).nonzero()[:, 0]], -losses)
         return scores
@@ -135,7 +133,7 @@ class Recogniser:
     def _whisper_features(self, waves: list[np.ndarray], length: int) -> Tensor:
         extract = self._processor.feature_extractor
         features = extract(waves, sampling_rate=SAMPLE_RATE, max_length=length, return_tensors="pt").input_features
-        return self._fitting_the_encoder(features)
+        return self._whisper.taking(features)
 
     def _features_of_spectra(self, clips: list[Tensor], n_spectra: int) -> Tensor:
         """What Whisper's extractor makes of their sound, nearly: its own window is a little shorter."""
@@ -144,14 +142,7 @@ class Recogniser:
         spectra = torch.stack([F.pad(clip, (0, _N_BINS - clip.shape[1], 0, n_spectra - len(clip))) for clip in clips])
         levels = ((spectra * extractor.n_fft / 4).square() @ spectra.new_tensor(filters)).clamp(min=1e-10).log10()
         floored = levels.maximum(levels.detach().amax(dim=(1, 2), keepdim=True) - 8)
-        return self._fitting_the_encoder(floored.mT / 4 + 1)
-
-    def _fitting_the_encoder(self, features: Tensor) -> Tensor:
-        """It would take nothing but 30 s."""
-        n_positions = features.shape[2] // 2
-        self._model.model.config.max_source_positions = n_positions
-        self._model.model.encoder.embed_positions = torch.nn.Embedding.from_pretrained(self._positions[:n_positions])
-        return features.to(self._device)
+        return self._whisper.taking(floored.mT / 4 + 1)
 
     def _whisper_texts(self, waves: list[np.ndarray], length: int) -> list[str]:
         room = self._model.config.max_target_positions - 4  # after the opening
@@ -176,7 +167,7 @@ class Recogniser:
             """The log-likelihood of `ids`, and of each next token. One-token texts all share the pass of no ids."""
             inputs = torch.tensor([[*opening, *ids]], device=self._device).expand(len(waves), -1)
             hidden = model.decoder(inputs, encoder_hidden_states=heard, use_cache=False).last_hidden_state
-            logp = self._model.proj_out(hidden[:, len(opening) - 1 :]).log_softmax(dim=-1)
+            logp = self._model.proj_out(hidden[:, len(opening) - 1 :]).float().log_softmax(dim=-1)
             return logp[:, range(len(ids)), list(ids)].sum(dim=1), logp[:, -1].clone()
 
         def likelihood(spelling: str) -> Tensor:
@@ -213,7 +204,8 @@ def transcriber(name: str, language: str, device: torch.device) -> Callable[[Seq
     """It loads its model only if it is called."""
     recogniser = cache(lambda: Recogniser(name, device, language=language, dtype=fast_dtype(device)))
     language_code(language)
-    return lambda waves: recogniser().transcribe(waves)
+    tune(device, "float32")
+    return lambda waves: recogniser().transcribe(waves, _SENTENCE_SECONDS)
 
 
 def _spell_digits(words: str) -> str:
