@@ -28,7 +28,8 @@ from utils.gpt.generator import load
 _RATE = 24_000
 _N_FILES = 3
 _PAUSE_SECONDS = 0.4
-_JUDGES = "wer,cer,wer:facebook/wav2vec2-base-960h,speaker,quality"
+_JUDGES = "wer,cer,speaker,quality"
+_ENGLISH_JUDGE = "wer:facebook/wav2vec2-base-960h"
 
 
 def _input_of(rows: list[dict[str, str]], part: str, folder: Path) -> Path:
@@ -71,13 +72,14 @@ def main() -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with (corpus / "metadata.csv").open(newline="", encoding="utf-8") as file:
         rows = [row | {"file_name": str(corpus / row["file_name"])} for row in csv.DictReader(file)]
-    run_script("make_voice.py", *flags, input=_input_of(rows, part, folder), out_dir=folder / "voice", max_judged=8)
+    run_script("make_voice.py", *flags, input=_input_of(rows, part, folder), out_dir=folder / "voice", max_judged=2)
 
     val = funcy.ldistinct((row for row in rows if row["split"] == "val"), key=lambda row: row["text"])
     voice = {"speaker_audio": str(folder / "voice/prompts/voice_0.wav")}
     write_jsonl(folder / "val.jsonl", ({"prompt": row["text"], "file_name": row["file_name"]} | voice for row in val))
     models = {"checkpoint": folder / "voice/tuned", "baseline": folder / "voice/pretrained"}
-    run_script("evaluate.py", **models, prompts=folder / "val.jsonl", reward=_JUDGES, out_dir=folder / "judged")
+    judges = _JUDGES if any(flag.startswith("--language") for flag in flags) else f"{_JUDGES},{_ENGLISH_JUDGE}"
+    run_script("evaluate.py", **models, prompts=folder / "val.jsonl", reward=judges, out_dir=folder / "judged")
     for source in ("checkpoint", "baseline", "codec_round_trips"):
         print(f"DistillMOS, {source}: {naturalness(folder / 'judged' / source):.2f}")
     print(streaming_speed(folder / "voice/tuned", [row["text"] for row in val[:10]]))

@@ -57,7 +57,7 @@ _FIRST_RELEASE_KEYS = {
 ADDED: dict[str, Any] = {"optimizer": "adamw", "hears_itself": True, "start_from_codec": False, "is_aligned": False}
 ADDED |= {"sorts_keys": False, "tracking": False, "long_rows": "force", "repetition_penalty": 1.0}
 ADDED |= {"depth_share": 1.0, "depth_decoder": None, "turn_ids": None, "n_spare_ids": 1, "speech_format": None}
-ADDED |= {"tag_dropout": 0.0}
+ADDED |= {"tag_dropout": 0.0, "draws_durations": False}
 # The first release stored these for the vision and decision trainers too, which never read them.
 _UNREAD = dict.fromkeys(("train_vlm.py", "train_decision.py"), ("preload_strict", "dummy_data"))
 

@@ -14,9 +14,10 @@ from utils.data.batch import pack
 from utils.data.contexts import ARTIST, Given, marked
 from utils.data.folder import open_data
 from utils.files import read_json
+from utils.gpt.generator import load
 from utils.gpt.loaded_model import LoadedModel
 from utils.layouts.layout import Prompt, Request
-from utils.nn.generation import Sampling
+from utils.nn.generation import Sampling, moves_on
 
 SHAPE = {"semantic_n_codebooks": 1, "semantic_codebook_size": 2, "is_aligned": True, "semantic_shift_factor": 2}
 SHAPE |= {"block_size": 68, "t_text": 8, "t_audio": 60}
@@ -43,6 +44,31 @@ def test_samples_say_each_token_once_and_training_reads_them_as_the_sampler_did(
         hidden, _ = plain._audio_hidden(model.state_dict(), config, request.prompt, frames, len(context))
         logits = hidden[len(request.prompt) + 2 + len(context) :] @ model.heads["coarse_0"].weight[: ends[1]].T
         assert logits.argmax(dim=1)[: len(codes)].tolist() == codes[:, 1].tolist()
+
+
+def durations(chances_of_staying, temperature, n):
+    """Of the first token in each of n rows. The last chance is 0."""
+    patience, generator = torch.zeros(n), torch.Generator().manual_seed(0)
+    logits = (torch.tensor([stay, (1 - stay) / 2, (1 - stay) / 2]).log().expand(n, -1) for stay in chances_of_staying)
+    moves = [moves_on(one, torch.rand(n, generator=generator), patience, temperature) for one in logits]
+    return torch.stack(moves).int().argmax(dim=0) + 1
+
+
+def test_durations_are_the_models_own_at_a_temperature_of_1_and_typical_at_0():
+    chances = [0.8, 0.6, 0.6, 0.9, 0.0]  # no frame before the last is likelier to move on than to stay
+    shares = durations(chances, 1.0, 20_000).bincount()[1:] / 20_000
+    assert shares.tolist() == pytest.approx([0.2, 0.32, 0.192, 0.0288, 0.2592], abs=0.01)
+    assert durations(chances, 0.0, 50).unique().tolist() == [3]  # the first at which under 1 / e of them are left
+
+
+def test_a_voices_samples_keep_a_steady_pace_in_any_batch(voice):
+    def frames(**settings):
+        rows = load(voice / "run").generate(["abcd", "ca", "dcbadcb"], num_samples=6, **settings)
+        return [row["token_frames"] for row in rows]
+
+    steady, free = frames(), frames(temperature=1)
+    assert steady == frames(batch_size=4) and free == frames(temperature=1, batch_size=4)
+    assert np.std(steady[:6], axis=0).mean() < np.std(free[:6], axis=0).mean() / 2
 
 
 def test_the_side_that_guidance_steers_away_from_reads_no_token():

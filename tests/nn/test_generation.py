@@ -12,7 +12,7 @@ from tests.gpt.test_model import AUDIO, OPTIONS, WINDOW, random_model
 from tests.helpers import read_jsonl, refused, run, write_jsonl
 from tests.peers import save_tiny
 from tests.rows import bare_layout, generate
-from utils.data.batch import Segment
+from utils.data.batch import Segment, pack
 from utils.data.contexts import Given
 from utils.data.folder import open_data
 from utils.errors import UserError
@@ -219,6 +219,15 @@ def test_a_frozen_linear_layer_gives_the_plain_product_for_any_number_of_rows(dt
         torch.testing.assert_close(
             layer(x), torch.nn.functional.linear(x, weight.to(dtype), bias.to(dtype)), rtol=0.02, atol=1e-3
         )
+
+
+def test_float16_weights_on_a_cpu_give_the_float32_models_losses_and_tokens(text):
+    ours, exact = (LoadedModel.open(text / "run/model", torch.device("cpu"), dtype) for dtype in ("float16", "float32"))
+    requests = exact.layout.requests([Prompt("", "the cat", {})], print)
+    samples = [model.sample(requests, [(0, 0), (0, 1)], Sampling(max_new_tokens=8), 0) for model in (ours, exact)]
+    batch = pack([exact.layout.drawn_row(0, requests[0], one) for one in samples[1]], exact.layout.shape)
+    assert samples[0] == samples[1]
+    torch.testing.assert_close(ours.losses(batch), exact.losses(batch), rtol=1e-3, atol=0)
 
 
 def test_compiled_blocks_that_are_wide_enough_to_be_packed_give_the_uncached_tokens():

@@ -81,8 +81,8 @@ class Aligned(Delay):
 
     @property
     def usual_sampling(self) -> dict[str, Any]:
-        """At 1, the timing varies so much that some sounds are too short to hear."""
-        return {} if self.shape.hears_itself else {"temperature": 0.6}
+        """Whisper understands a steady pace best. Above 0, a prompt's samples still differ."""
+        return {} if self.shape.hears_itself else {"temperature": 0.1, "draws_durations": True}
 
     def temperatures(self, temperature: float, coarse_temperature: float | None) -> dict[str, float]:
         """Draws that nothing follows up on are just noise."""

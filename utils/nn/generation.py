@@ -17,7 +17,7 @@ from ..data.batch import NOTHING, to_device
 from ..errors import UserError
 from ..layouts.layout import Drafts, Layout, Request
 from .kv_cache import KVCache, Prefill
-from .layers import FrozenLinear
+from .layers import FrozenLinear, widens_weights
 
 _FIRST_STEPS = 32  # that the cache has room for. It then doubles, since most samples end long before the limit
 
@@ -30,8 +30,8 @@ class Sampling:
     guidance_scale: float = 1.0
     max_new_tokens: int | None = None  # or frames; None: as many as fit
     coarse_temperature: float | None = None  # None: temperature
-
     repetition_penalty: float = 1.0
+    draws_durations: bool = False  # of an aligned voice: see `moves_on`
 
     @classmethod
     def of(cls, settings: Mapping[str, Any], published: Mapping[str, Any]) -> "Sampling":
@@ -84,6 +84,18 @@ def draw(logits: Tensor, uniforms: Tensor, temperatures: Tensor, top_k: int | No
     return torch.where(is_greedy, likeliest[..., 0], picks[..., 0]).masked_fill_(~highest[..., 0].isfinite(), -1)
 
 
+def moves_on(logits: Tensor, uniforms: Tensor, patience: Tensor, temperature: float) -> Tensor:
+    """An aligned voice's first stream, in which id 0 stays on a token: (rows, ids) -> (rows,). It updates `patience`.
+
+    A draw at each frame makes some sounds too short to hear, and cooling it makes others drag. So each token gets one
+    exponential draw, and lasts until the surprise of staying has used that up. At a temperature of 1 this is the
+    model's own distribution, and at 0 each sound has a typical length.
+    """
+    fresh = (-torch.log1p(-uniforms)) ** temperature
+    patience.copy_(torch.where(patience > 0, patience, fresh) + logits.log_softmax(dim=1)[:, 0])
+    return patience <= 0
+
+
 class Sampler:
     def __init__(
         self, model: Any, layout: Layout, dtype: torch.dtype = torch.float32, is_compiled: bool = False
@@ -91,8 +103,9 @@ class Sampler:
         self.layout = layout
         n_ids, later = layout.n_drawn_ids, model.config.depth_streams[1:]
         weights = {stream: model.head(stream).weight[:n] for stream, n in n_ids.items()}
-        self.model, self.dtype, self._is_compiled = model, dtype, is_compiled
+        self.model, self._is_compiled = model, is_compiled
         self.device = next(iter(weights.values())).device
+        self.dtype = torch.float32 if widens_weights(self.device, dtype) and not is_compiled else dtype  # of the states
         self._depth_heads = [FrozenLinear(weights.pop(stream), None, self.device, dtype) for stream in later]
         together = list(weights.values())
         self._heads = FrozenLinear(torch.cat(together) if together[1:] else together[0], None, self.device, dtype)
@@ -192,6 +205,7 @@ class _Slots:
         self._uniforms = np.zeros((n, drafts.n_steps, len(self._temperatures)), np.float32)
         n_penalised = config.text_codebook_size if sampling.repetition_penalty != 1 else 0
         self._is_seen = torch.zeros(n, n_penalised, dtype=torch.bool, device=device)
+        self._patience = torch.zeros(n, device=device)
         longest = max(len(start) for starts in self._starts for start in starts)
         self._most_columns = longest + drafts.n_steps
         n_columns = min(self._most_columns, longest + _FIRST_STEPS)
@@ -214,6 +228,8 @@ class _Slots:
                 values[gaps] = values[last]
             if self._is_seen.numel():
                 self._is_seen[gaps] = self._is_seen[last]
+            if self._sampling.draws_durations:
+                self._patience[gaps] = self._patience[last]
             self._is_going[last] = False
         return n > 0
 
@@ -254,6 +270,9 @@ class _Slots:
             is_seen.scatter_(1, picks.clamp(min=0), True)
             return picks
         picks = draw_from(logits, 0)
+        if sampling.draws_durations:
+            moves = moves_on(logits[:, 0], uniforms[:, 0], self._patience[: len(picks)], sampling.temperature)
+            picks[:, 0] = torch.where(picks[:, 0] < 0, -1, moves)
         if self._depth_cache:
             picks = self._sampler.rest_of_frame(hidden, picks, self._depth_cache, draw_from, sampling.guidance_scale)
         return picks
@@ -273,6 +292,7 @@ class _Slots:
         self._requests[slots] = range(first, self._n_entered)
         self._is_going[slots] = True
         self._steps[slots] = 0
+        self._patience[slots] = 0
         self._positions[slots] = np.reshape([len(start) - 1 for start in starts], (len(slots), -1))
         self._tokens[slots] = np.reshape([start[-1] for start in starts], (len(slots), self._n_sides, -1))
         for slot, seed in zip(slots, self._seeds[first : self._n_entered], strict=True):

@@ -39,7 +39,7 @@ class _OnCPU(torch.autograd.Function):
 
 
 class FrozenLinear(nn.Module):
-    """Its weights are cast once, and packed for oneDNN: with few rows, rearranging them is most of a product."""
+    """Its weights are cast once, and on a CPU packed: with few rows, rearranging them is most of a product."""
 
     def __init__(
         self, weight: Tensor, bias: Tensor | None, device: torch.device, dtype: torch.dtype, pack: bool = True
@@ -48,14 +48,25 @@ class FrozenLinear(nn.Module):
         super().__init__()
         self._weight = weight.detach().to(device, dtype, copy=True)
         self._bias = None if bias is None else bias.detach().to(device, dtype, copy=True)
-        if pack and _can_pack(self._weight):
+        self._is_widened = pack and widens_weights(device, dtype)
+        if self._is_widened:
+            bias = None if self._bias is None else self._bias.float()
+            self._weight = torch.ops.quantized.linear_prepack_fp16(self._weight.float(), bias)
+        elif pack and _can_pack(self._weight):
             self._weight = torch.ops.mkldnn._reorder_linear_weight(self._weight, _USUAL_ROWS)
 
     def forward(self, x: Tensor) -> Tensor:
+        if self._is_widened:
+            return torch.ops.quantized.linear_dynamic_fp16.default(x.float(), self._weight)
         if self._weight.is_mkldnn:
             x = x.to(self._weight.dtype)
             return torch.ops.mkldnn._linear_pointwise.default(x, self._weight, self._bias, "none", [], "")
         return F.linear(x, self._weight, self._bias)
+
+
+def widens_weights(device: torch.device, dtype: torch.dtype) -> bool:
+    """On x86, FBGEMM reads float16 weights and multiplies in float32. torch's own float16 products are far slower."""
+    return device.type == "cpu" and dtype == torch.float16 and torch.backends.quantized.engine == "x86"
 
 
 def _can_pack(weight: Tensor) -> bool:
