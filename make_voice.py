@@ -20,6 +20,7 @@ from utils.files import fingerprint, hash_file, sole_writer
 from utils.gpt.storage import open_model
 from utils.gpt.voice import clip_of, has_several_voices, prepared_splits, speaker_of, write_tables, write_voice_page
 from utils.model_files import hash_weights
+from utils.prepare.fitting import looks_english
 from utils.prepare.inputs import find_inputs
 from utils.prepare.reading import sound_records
 from utils.prepare.records import Record, renames_of
@@ -46,7 +47,7 @@ seed: Whole = 1337  # of the split, the codec, the weights and the draws
 prepare: list[str] = ["config/prepare_voice.py"]  # prepare_memmap.py
 pretrain: list[str] = ["config/pretrain_voice.py"]  # train_pretrain.py
 tune: list[str] = ["config/grpo_voice.py"]  # train_grpo.py
-reward: list[str] | None = None  # any of rank.py's, to tune on by GRPO in place of the one in `tune`
+reward: list[str] | None = None  # any of rank.py's but human, to tune on by GRPO in place of the one in `tune`
 judges: list[str] = ["wer:openai/whisper-base", "speaker", "quality"]  # the first gives the page its headline
 max_judged: Count = 100  # held-out sentences
 # hardware
@@ -56,6 +57,7 @@ dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # of training
 config = configure(globals())
 _FORMAT = 3  # before, a stage's key also covered paths
 _ENOUGH_MINUTES = 20
+_ENOUGH_TO_TELL = 100  # sentences, for their language
 _MAX_TUNED = 10_000  # sentences
 
 
@@ -68,6 +70,8 @@ def main() -> None:
     )
     reading = {name: config[name] for name in ("input", "encoding", "columns")}
     records = _read_recordings(**reading)
+    if "language" not in config.given and not pretrained.exists():
+        _require_english(records)
     training = {"device": device, "dtype": _training_dtype(), **config.stated(["seed"])}
     tuning = [*tune, *(["--objective=grpo", "--num_samples=8", f"--reward={','.join(reward)}"] if reward else [])]
     if not tuned.exists():  # so that its settings can't fail after the long work
@@ -132,6 +136,12 @@ def _read_recordings(
         survey.add(name, own)
     survey.choose_splits(0.0, 0)
     return [record for split in ("train", "val", "test") for record in survey.records(split)]
+
+
+def _require_english(records: list[Record]) -> None:
+    """Another language, read by English rules, would still train."""
+    if sum(bool(record.prompt) for record in records) >= _ENOUGH_TO_TELL and not looks_english(records):
+        raise UserError("The transcripts don't look like English. Name their language, as --language=de or en-us.")
 
 
 def _advise_on_length(records: list[Record]) -> None:

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from tests.helpers import ROOT, finish, launch, model_bytes, read_jsonl, refused, spawn, write_jsonl
+from tests.helpers import ROOT, finish, launch, model_bytes, read_jsonl, refused, spawn, tone, write_jsonl
 
 QUICK = {
     "prepare": "config/prepare_voice.py,--codebook_size=16,--augment_copies=0,--vocoder_iters=4,--workers=1",
@@ -50,6 +50,10 @@ def test_input_that_can_make_no_voice_is_refused_before_any_work(voice, text, tm
     own = spawn("make_voice.py", fresh=True, input=voice / "clips.jsonl", reward="taste.py:score")
     assert "KeyError('score'), on loading" in finish(own, status=2)
     assert "Start judges with wer" in refused("make_voice.py", input=voice / "clips.jsonl", judges="quality")
+    german = [
+        {"file_name": tone(tmp_path / f"{i}.wav", 200 + i, 0.1), "text": f"Das ist Satz {i}."} for i in range(100)
+    ]
+    assert "--language=de" in refused("make_voice.py", input=write_jsonl(tmp_path / "german.jsonl", german))
     assert not (tmp_path / "out").exists()
 
 

@@ -117,10 +117,14 @@ def holds_transcripts(survey: Survey) -> bool:
     return bool(is_at_a_voices_rate and np.corrcoef(n_characters, seconds)[0, 1] > _LEAST_CORRELATION)
 
 
+def looks_english(records: Iterable[Record]) -> bool:
+    words = re.findall(r"\w+", " ".join(str(record.prompt) for record in records).lower())
+    return sum(word in _ENGLISH for word in words) > _LEAST_ENGLISH * len(words)
+
+
 def tokenizer_for_speech(survey: Survey, has_language: bool) -> str:
     """Phonemes of the wrong language would be worse than letters."""
-    words = re.findall(r"\w+", " ".join(str(record.prompt) for record in _some_records(survey)).lower())
-    if has_language or sum(word in _ENGLISH for word in words) > _LEAST_ENGLISH * len(words):
+    if has_language or looks_english(_some_records(survey)):
         print("The prompts are transcripts, so they are read as phonemes. --tokenizer=bytes keeps their spelling.")
         return "phonemes"
     print("The prompts are transcripts, and don't look like English. Add --language, and they are read as phonemes.")

@@ -25,6 +25,7 @@ _BATCH_SECONDS = 120
 _CTC_BATCH_SECONDS = 20  # its first layers take about 30 MB for each
 _WINDOW_SECONDS = 30  # Whisper's own
 _SENTENCE_SECONDS = 12  # the window for a person's sentences, in which Whisper is three times as fast
+_REPEAT = re.compile(r"(.{10}).*\1")  # a sign that it has looped in that window
 _HOP, _N_BINS = 160, 257  # of `Codec.spectra`, at SAMPLE_RATE
 _PAUSE_SECONDS = 0.5
 _MAX_TOKENS_A_SECOND = 25  # more than speech has in any script: it only ends a transcript that is stuck in a loop
@@ -69,7 +70,7 @@ class Recogniser:
 
     @torch.inference_mode()
     def transcribe(self, waves: Sequence[np.ndarray], window_seconds: float = _WINDOW_SECONDS) -> list[str]:
-        """Greedily, and of any length. In a window shorter than its own, Whisper may loop on unclear speech."""
+        """Greedily, and of any length. In a window shorter than its own, Whisper may loop."""
         owners, pieces = [], []
         for i, wave in enumerate(waves):
             for piece in _pieces(wave, at_pauses=self.is_whisper):
@@ -205,7 +206,12 @@ def transcriber(name: str, language: str, device: torch.device) -> Callable[[Seq
     recogniser = cache(lambda: Recogniser(name, device, language=language, dtype=fast_dtype(device)))
     language_code(language)
     tune(device, "float32")
-    return lambda waves: recogniser().transcribe(waves, _SENTENCE_SECONDS)
+
+    def transcribe(waves: Sequence[np.ndarray]) -> list[str]:
+        drafts = zip(waves, recogniser().transcribe(waves, _SENTENCE_SECONDS), strict=True)
+        return [recogniser().transcribe([wave])[0] if _REPEAT.search(text) else text for wave, text in drafts]
+
+    return transcribe
 
 
 def _spell_digits(words: str) -> str:
