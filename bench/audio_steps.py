@@ -1,6 +1,6 @@
-"""Training steps of a 13-stream model on uneven random rows, our way and the usual padded way.
+"""Training steps of an audio model on uneven random rows, our way and the usual padded way.
 
-$ python -m bench.audio_steps padded [ROUNDS]
+$ python -m bench.audio_steps padded|small [ROUNDS]
 $ python -m bench.audio_steps full_size [float32 | bfloat16]
 """
 
@@ -55,6 +55,21 @@ SHORT_ROWS = replace(
     FULL_SIZE, t_text=288, t_audio=784, block_size=1072, semantic_shift_factor=12, coarse_shift_factor=1
 )
 CPU_SIZE = replace(SHORT_ROWS, n_layer=4, n_head=4, n_kv_head=1, n_embd=256, d_mlp=704)
+_SMALL = replace(  # 1.2M parameters, and rows of 50 positions on average
+    CPU_SIZE,
+    text_codebook_size=257,
+    semantic_codebook_size=256,
+    coarse_codebook_size=256,
+    coarse_n_codebooks=3,
+    semantic_shift_factor=1,
+    t_text=16,
+    t_audio=64,
+    block_size=80,
+    n_kv_head=4,
+    d_head=32,
+    n_embd=128,
+    d_mlp=352,
+)
 
 
 def random_rows(config: GPTConfig, n_rows: int, paired: bool, rng: np.random.Generator) -> list[StoredRow]:
@@ -68,7 +83,7 @@ def random_rows(config: GPTConfig, n_rows: int, paired: bool, rng: np.random.Gen
 
 
 class _Padded(GPT):
-    """The same blocks on (rows, length) positions, with every logit, and a loss for each row and stream in turn."""
+    """The same blocks on (rows, length) positions, with every logit."""
 
     def forward(self, tokens: Tensor, targets: Tensor) -> Tensor:  # type: ignore[override]
         n_rows, length, _ = tokens.shape
@@ -81,14 +96,11 @@ class _Padded(GPT):
 
         position_ids = torch.arange(length, device=tokens.device).repeat(n_rows)
         hidden = self.hidden(tokens.flatten(0, 1), position_ids, SimpleNamespace(of_layer=lambda *_: attend))
-        # split, not indexing, whose backward pass would make this baseline slower still
-        logits = [self.head(stream).logits(hidden).split(length) for stream in self.config.audio_streams]
         losses = [
-            F.cross_entropy(stream[row], targets[row, :, s], ignore_index=NOTHING, reduction="sum")
-            for row in range(n_rows)
-            for s, stream in enumerate(logits, 1)
+            F.cross_entropy(self.head(stream).logits(hidden), ids, ignore_index=NOTHING, reduction="none")
+            for stream, ids in zip(self.config.audio_streams, targets.flatten(0, 1).T[1:], strict=True)
         ]
-        return torch.stack(losses).view(n_rows, -1)
+        return torch.stack(losses, dim=1).view(n_rows, length, -1).sum(dim=1)
 
 
 def _pad(rows: list[Row], length: int) -> list[Tensor]:
@@ -145,12 +157,13 @@ def measure(
     return medians | hardware.memory_figures(device) | {"last_loss": losses[-1]}
 
 
-def _beside_padded_rows(n_rounds: str = "3") -> None:
-    """DPO on the CPU. Both sides have our malloc settings."""
+def _beside_padded_rows(config: GPTConfig, paired: bool, n_steps: int, n_rows: int, n_rounds: str = "3") -> None:
+    """Both sides have our malloc settings."""
     results = defaultdict[str, list[dict[str, float]]](list)
-    for way in ("eager", "padded to the block", "padded to the longest row") * int(n_rounds):
+    for way in ("eager", "padded to the longest row") * int(n_rounds):
         with multiprocessing.get_context("spawn").Pool(1) as fresh:  # so that each has its own peak memory
-            results[way].append(fresh.apply(measure, (CPU_SIZE, way, True, torch.device("cpu"), "float32", 3)))
+            job = (config, way, paired, torch.device("cpu"), "float32", n_steps, n_rows)
+            results[way].append(fresh.apply(measure, job))
     for way, runs in results.items():
         speed, memory = ([run[name] for run in runs] for name in ("tokens_per_second", "peak_memory_gb"))
         print(f"{way}: {spread(speed, 0)} tokens/s, {spread(memory, 2)} GB, last loss {runs[0]['last_loss']:.6f}")
@@ -170,4 +183,9 @@ def _full_size(dtype: str = "float32") -> None:
 
 
 if __name__ == "__main__":
-    (_full_size if sys.argv[1] == "full_size" else _beside_padded_rows)(*sys.argv[2:])
+    jobs: dict[str, Any] = {
+        "padded": partial(_beside_padded_rows, CPU_SIZE, True, 3, 8),
+        "small": partial(_beside_padded_rows, _SMALL, False, 20, 32),
+        "full_size": _full_size,
+    }
+    jobs[sys.argv[1]](*sys.argv[2:])

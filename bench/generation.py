@@ -1,8 +1,9 @@
-"""Tokens a second with SmolLM2-135M in float32, beside transformers.generate and llama.cpp, on the same threads.
+"""Tokens a second with SmolLM2-135M, beside transformers.generate and llama.cpp, on the same threads.
 
 $ python -m bench.generation [LLAMA_BATCHED_BENCH]
 
-That is the path of llama.cpp's program of that name, for which the `gguf` package writes the weights.
+That is the path of llama.cpp's program of that name, with llama-quantize beside it. The `gguf` package writes the
+weights. All are in float32, unless their line says otherwise.
 """
 
 import json
@@ -11,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -91,7 +93,7 @@ def _race(title: str, rates: dict[str, Callable[[], float]], n_rounds: int) -> N
 def main() -> None:
     tune(_CPU, "float32")
     path = find_model(_MODEL, "checkpoint")
-    ours = LoadedModel.open(path, _CPU, "float32")
+    ours, halved = (LoadedModel.open(path, _CPU, dtype) for dtype in ("float32", "float16"))
     theirs = AutoModelForCausalLM.from_pretrained(_MODEL, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(_MODEL, padding_side="left")
     story = ["The long history of the river towns began when"]
@@ -103,6 +105,7 @@ def main() -> None:
     options = {"do_sample": True, "top_k": 0, "num_return_sequences": 8, "max_new_tokens": 64}
     alone = {
         "nanopref": _rate(lambda: _ours(ours, story, 1, greedy)),
+        "nanopref, float16": _rate(lambda: _ours(halved, story, 1, greedy)),
         "transformers": _rate(lambda: _theirs(theirs, opening, do_sample=False, max_new_tokens=64)),
         "reading as many bytes as the weights have": _rate(lambda: len([as_large.sum() for _ in range(10)])),
     }
@@ -114,6 +117,10 @@ def main() -> None:
         if sys.argv[1:]:
             _write_gguf(theirs, weights := Path(scratch) / "model.gguf")
             alone["llama.cpp"] = lambda: _llama_cpp(sys.argv[1], weights, 1)
+            for kind in ("F16", "Q8_0"):
+                line = [Path(sys.argv[1]).with_name("llama-quantize"), weights, weights.with_stem(kind), kind]
+                subprocess.run(list(map(str, line)), capture_output=True, check=True)
+                alone[f"llama.cpp, {kind}"] = partial(_llama_cpp, sys.argv[1], weights.with_stem(kind), 1)
             groups["llama.cpp"] = lambda: _llama_cpp(sys.argv[1], weights, 128)
         _race("one greedy row", alone, n_rounds=3)
         _race("16 questions x 8 replies, each to its end or to 64 tokens", groups, n_rounds=1)
