@@ -4,7 +4,7 @@ BIN := .venv/bin
 override DATA := $(value DATA)
 export DATA
 
-.PHONY: setup demo music voice test test-firefox test-gpu test-slurm test-install
+.PHONY: setup demo music voice test test-docs test-firefox test-gpu test-slurm test-install
 
 setup: .venv/.installed
 
@@ -31,6 +31,9 @@ test: .venv/.installed-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -rs
+
+test-docs: .venv/.installed-test
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m docs tests/docs
 
 FIREFOX ?= /usr/bin/firefox-esr
 test-firefox: .venv/.installed-test

@@ -55,7 +55,7 @@ loss_clip_threshold: Positive | None = None  # leave out a pair while its chosen
 semantic_codebook_weight: Positive = 4.0  # of the semantic streams, against the coarse ones
 last_codebook_weight: NonNegative = 0.5  # weights fall from 1 to this within each group
 # report
-reward: list[str] | None = None  # any of rank.py's: it judges samples from before and after, and trains nothing
+reward: list[str] | None = None  # a judge for the report, of samples from before and after; it trains nothing
 # reference cache
 model_cache_loss_name: str = "reference"  # starts the cache file's name
 cache_dir: str | None = None  # None: the data folder
@@ -158,7 +158,7 @@ def _check_settings() -> None:
     if name := next((name for name in PRETRAINING_ONLY if config.get(name)), None):
         raise UserError(
             f"{name}={config[name]} is unsupported in DPO, whose rows must stay as the reference scored them. Set it "
-            "to False. A pair's context is given when it is prepared: see docs/conditioning.md."
+            "to False. A pair's context is given when it is prepared: see docs/music.md."
         )
     for name in ("batch_size", "eval_loss_batch_size"):
         if (config[name] or 0) % 2:

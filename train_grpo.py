@@ -49,7 +49,7 @@ seed: Whole = 1337  # of the order and the draws
 block_size: Count | None = None  # positions in a row; None: the model's
 # sampling
 num_samples: Count = 8  # in a prompt's group
-max_new_tokens: Count | Literal["auto"] | None = "auto"  # or frames; None: all that fit; auto: see docs/online.md
+max_new_tokens: Count | Literal["auto"] | None = "auto"  # or frames; None: all that fit; auto: 256 for text
 temperature: Positive = 1.0  # the objective scores at it too
 coarse_temperature: Positive | None = None  # of the coarse streams; None: temperature, or 0 without hears_itself
 top_k: Whole | None = None  # draw from only so many of the likeliest ids; None or 0: all
@@ -61,7 +61,7 @@ eval_reward: list[str] | None = None  # a second judge, of the validation sample
 cut_penalty: NonNegative = 0.0  # off the reward of a sample that reached the limit on length
 repeat_penalty: NonNegative = 0.0  # off that of one that has an equal in its group
 # objective
-objective: Literal["grpo", "ipo", "sigmoid", "sft", "diffro"] = "grpo"  # see docs/online.md
+objective: Literal["grpo", "ipo", "sigmoid", "sft", "diffro"] = "grpo"  # see docs/training.md
 scale_advantages: bool = True  # grpo: divide them by their group's standard deviation
 kl_beta: NonNegative = 0.0  # grpo and diffro: the weight of the KL divergence from the start; 0.1 for a learnt reward
 num_iterations: Count = 1  # updates on each step's samples

@@ -1,4 +1,4 @@
-"""The recipe of docs/digits.md with each objective, judged by models that had no part in tuning.
+"""The recipe of config/grpo_digits.py with each objective, judged by models that had no part in tuning.
 
 $ python -m bench.digits SPEECH_FOLDER WORK_FOLDER METHODS SEEDS [flags for train_grpo.py]
 $ python -m bench.digits SPEECH_FOLDER WORK_FOLDER pretrained,grpo,ipo,sigmoid,sft,shuffled 1,2,3 --kl_beta=0
@@ -46,7 +46,7 @@ _CHANCE = "import random\n\ndef score(sample):\n    return -random.Random(str(sa
 
 
 def _write_tables(speech: Path) -> None:
-    """As in docs/digits.md."""
+    """Takes 0 to 4 are the test set. Only the judges read a prompt's `transcript` and `speaker_audio`."""
     clips, prompts = [], []
     with (speech / "metadata.csv").open(newline="") as file:
         for row in csv.DictReader(file):

@@ -1,4 +1,6 @@
-# The second stage of docs/digits.md: a recogniser teaches the model to say its digits clearly.
+# A recogniser teaches the model of pretrain_digits.py to say its digits clearly. bench/digits.py writes the prompts,
+# which name the speaker, or tuning would settle on the voice that the recogniser likes best.
+# torchrun --nproc_per_node=2 train_grpo.py config/grpo_digits.py
 preload_checkpoint = "out/digits"
 prompts = "digits/prompts.jsonl"
 val_prompts = prompts  # sixty prompts are all that there is to say, so validation makes fresh draws of them
@@ -11,7 +13,7 @@ num_samples = 12
 batch_size = 60  # for each of two ranks
 max_new_tokens = 30
 temperature = 0.7
-coarse_temperature = 0.2
+coarse_temperature = 0.2  # noise in these streams hides which choices of the first were good
 semantic_codebook_weight = 12.0
 last_codebook_weight = 0.0  # the last streams are mostly noise
 num_iterations = 2  # judging a sample costs more than training on it

@@ -1,4 +1,5 @@
-# The first stage of docs/digits.md: spoken digits with augmented copies, and "word speaker" as the prompt.
+# The Free Spoken Digit Dataset, with "word speaker" as the prompt. Without the copies, the model soon overfits.
+# python prepare_memmap.py --input=digits/clips.jsonl --out_dir=data/digits --tokenizer=bpe --augment_copies=3
 data_dir = "data/digits"
 out_dir = "out/digits"
 batch_size = 32

@@ -1,7 +1,7 @@
 # A first, small model of a few thousand recordings: spoken words, sentences or music.
 # python prepare_memmap.py --input=speech/ --out_dir=data/speech
 # If all clips say one of a few words, add --group_by=file_name there, or a whole word is held out.
-# For music, or many hours of speech, add --codec=kyutai/mimi there: see docs/recordings.md.
+# For music, or many hours of speech, add --codec=kyutai/mimi there: see docs/data.md.
 data_dir = "data/speech"
 out_dir = "out/speech"
 batch_size = 32

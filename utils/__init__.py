@@ -1,4 +1,4 @@
-"""The machinery under the scripts. It is internal: see docs/architecture.md."""
+"""The machinery under the scripts. It is internal: see docs/code.md."""
 
 import os
 

@@ -135,7 +135,7 @@ def test_a_foreign_pt_file_is_refused_with_its_keys_and_never_runs_code(dpo, tmp
     dpo["preload_checkpoint"] = path = tmp_path / "ckpt.pt"
     torch.save({"model": {"transformer.wte.weight": torch.ones(1)}, "model_args": {"vocab_size": 65}}, path)
     message = refused("train_dpo.py", **dpo)
-    assert all(word in message for word in ("transformer.wte.weight", "vocab_size", "d_head", "docs/models.md"))
+    assert all(word in message for word in ("transformer.wte.weight", "vocab_size", "d_head", "docs/formats.md"))
     torch.save({"model": {}, "model_args": argparse.Namespace()}, path)
     assert "more than tensors" in refused("train_dpo.py", **dpo)
 

@@ -25,7 +25,7 @@ _FORMAT = 1
 
 @dataclass(frozen=True, kw_only=True)
 class SpeechFormat:
-    """How a published speech model lays out its prompt and its codes. docs/flattened.md explains the fields."""
+    """How a published speech model lays out its prompt and its codes. docs/formats.md explains the fields."""
 
     before_text: list[int]
     after_text: list[int]

@@ -16,7 +16,7 @@ from ..resuming import read_lines
 from .tables import read_table, renamed
 
 FORMAT = 1
-Sample = dict[str, Any]  # a row of samples.jsonl: docs/sampling.md lists the fields
+Sample = dict[str, Any]  # a row of samples.jsonl: docs/formats.md lists the fields
 Job = tuple[int, int]  # a prompt's number, and a sample's
 _BATCHES_AT_ONCE = 8  # results are saved after so many
 VOICE_FIELDS = ("speaker_audio", "reference_audio")  # the first is for the judge alone; a model reads the second

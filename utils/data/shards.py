@@ -1,4 +1,4 @@
-"""One split's files: the writer, and the memory-mapped reader. docs/data.md describes the format."""
+"""One split's files: the writer, and the memory-mapped reader. docs/formats.md describes the format."""
 
 import hashlib
 import json

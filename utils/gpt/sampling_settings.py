@@ -21,7 +21,7 @@ seed: Whole = 1337  # of the draws
 tags: list[str] | None = None  # such as flute,fast, for every prompt; or a field of that name
 lyrics: Verbatim | None = None  # the line to follow, in place of prompt; or a field of that name
 cut_prompts: bool = False  # cut one that is longer than the model's t_text, in place of refusing it
-by_sentence: bool | None = None  # read each sentence alone, and join them; None: see docs/sampling.md
+by_sentence: bool | None = None  # read each sentence alone, and join them; None: if aligned, or too long as phonemes
 decoder: str | None = None  # file.py:function, which plays the codes of a model that has no codec
 
 # published speech models

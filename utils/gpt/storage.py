@@ -179,7 +179,7 @@ def _adapters_processor(folder: Path, base: Processor) -> Processor:
 
 
 def _open_pt(path: Path) -> StoredModel:
-    remedy = "docs/models.md gives the parameter names and special ids to convert it to"
+    remedy = "docs/formats.md gives the parameter names and special ids to convert it to"
     try:
         stored = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except (pickle.UnpicklingError, RuntimeError, OSError) as error:

@@ -228,7 +228,7 @@ class SceneReader:
             caption = next((fields[name] for name in _CAPTION_FIELDS if name in fields), None)
             if not media or caption is None:
                 raise UserError(
-                    f"it needs a file_name and a caption, or a reply as in docs/vision.md. It has {listed}. "
+                    f"it needs a file_name and a caption, or a reply as in docs/families.md. It has {listed}. "
                     "Map other names with --columns=file_name=THEIR_NAME,caption=THEIR_NAME."
                 )
             fields["answer"] = caption

@@ -1,4 +1,4 @@
-"""Open either kind of model, to train or to sample, and write it back. docs/vision.md describes the folders."""
+"""Open either kind of model, to train or to sample, and write it back. docs/formats.md describes the folders."""
 
 import math
 import zlib
