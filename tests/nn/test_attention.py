@@ -54,12 +54,13 @@ def as_flash_documents_it(q, k, v, query_bounds, key_bounds, most_queries, most_
     return torch.cat(outputs)
 
 
-@pytest.mark.parametrize("path", ["cpu", "any device", "varlen"])
+@pytest.mark.parametrize("path", ["cpu", "any device", "varlen", "padded"])
 @pytest.mark.parametrize(("seed", "window"), [(0, None), (1, None), (2, 1), (3, 100), (4, 300)])
 def test_every_path_equals_dense_attention_under_a_mask_made_row_by_row(monkeypatch, path, seed, window):
     monkeypatch.setattr(attention, "_has_fused_kernel", lambda q: path == "cpu")
     monkeypatch.setattr(attention, "_has_flash", lambda *_: path == "varlen")
     monkeypatch.setattr(attention, "_varlen_kernel", lambda: as_flash_documents_it)
+    monkeypatch.setattr(attention, "_are_short_and_uneven", lambda _: path == "padded")
     segments = random_segments(seed)
     mask = visible(segments, window)
     torch.manual_seed(seed)

@@ -1,4 +1,4 @@
-"""Causal attention within the segments of a flat batch, with no queries x keys mask on any device.
+"""Causal attention within the segments of a flat batch, with no queries x keys mask but for short segments.
 
 CUDA in 16 bits has a variable-length kernel. Elsewhere, a branch or a sliding window is computed a tile of queries at a
 time, against just the keys that the tile sees. Every tile's mask is a corner of one band, so memory is linear.
@@ -22,6 +22,8 @@ from ..data.batch import Segment, to_device
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 _MIN_QUERIES, _MAX_QUERIES = 64, 512  # in a tile; half a window, if that lies between
 _MAX_SEQUENCES = 65_535  # in one call of a CUDA kernel. A depth decoder has one for each frame
+_SHORT_SEGMENT = 128  # positions; on a CPU, padding such a one costs less than a call of its own
+_FEW_SHAPES = 4  # equal segments share a call, so with this few kinds there is nothing to save
 
 
 class Attention(Protocol):
@@ -41,6 +43,8 @@ class SegmentAttention:
         if window not in self._by_window:
             if _has_flash(device, d_head) and sum(1 + len(one.branches) for one in self._segments) <= _MAX_SEQUENCES:
                 self._by_window[window] = _VarlenAttention.of(self._segments, window, device)  # type: ignore[assignment]
+            elif device.type == "cpu" and _are_short_and_uneven(self._segments):
+                self._by_window[window] = _PaddedAttention(self._segments, window)
             else:
                 self._by_window[window] = TiledAttention(self._segments, window)
         return self._by_window[window]
@@ -97,6 +101,39 @@ def _varlen_kernel() -> Callable[..., Any]:
     if "enable_gqa" not in inspect.signature(varlen_attn).parameters:  # torch 2.11 groups queries unasked
         return varlen_attn
     return partial(varlen_attn, enable_gqa=True)
+
+
+def _are_short_and_uneven(segments: tuple[Segment, ...]) -> bool:
+    shapes = set(segments)
+    return len(shapes) > _FEW_SHAPES and max(shape.n_positions for shape in shapes) <= _SHORT_SEGMENT
+
+
+class _PaddedAttention:
+    """One call for the batch, with its segments side by side."""
+
+    def __init__(self, segments: tuple[Segment, ...], window: int | None) -> None:
+        lengths = np.array([segment.n_positions for segment in segments])
+        columns = np.arange(lengths.max())
+        is_real = columns < lengths[:, None]  # (segments, columns)
+        self._places = torch.from_numpy((lengths.cumsum()[:, None] - lengths[:, None] + columns) * is_real)
+        self._real = torch.from_numpy(np.flatnonzero(is_real))
+
+        n_shared, starts = np.zeros((2, *is_real.shape, 1), np.int64)  # of each query's run
+        for i, segment in enumerate(segments):
+            for shared, start, _ in segment.runs():
+                n_shared[i, start:], starts[i, start:] = shared, start
+        is_seen = (columns < n_shared) | ((columns >= starts) & (columns <= columns[:, None]))
+        if window:
+            positions = n_shared + columns[:, None] - starts
+            is_seen &= positions - positions.swapaxes(1, 2) < window
+        self._mask = torch.where(torch.from_numpy(is_seen[:, None]), 0.0, -torch.inf)
+
+    @torch._disable_dynamo
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        padded = [x.float().index_select(0, self._places.flatten()).unflatten(0, self._places.shape) for x in (q, k, v)]
+        with torch.autocast("cpu", enabled=False):  # on short rows, the kernel is several times slower in bfloat16
+            attended = F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in padded), self._mask, enable_gqa=True)
+        return attended.transpose(1, 2).flatten(0, 1).index_select(0, self._real).type_as(q)
 
 
 class _Tile(NamedTuple):
