@@ -130,9 +130,12 @@ class _PaddedAttention:
 
     @torch._disable_dynamo
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        padded = [x.float().index_select(0, self._places.flatten()).unflatten(0, self._places.shape) for x in (q, k, v)]
+        def padded(x: Tensor) -> Tensor:
+            """(segments, heads, columns, d_head)."""
+            return x.float().index_select(0, self._places.flatten()).unflatten(0, self._places.shape).transpose(1, 2)
+
         with torch.autocast("cpu", enabled=False):  # on short rows, the kernel is several times slower in bfloat16
-            attended = F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in padded), self._mask, enable_gqa=True)
+            attended = F.scaled_dot_product_attention(padded(q), padded(k), padded(v), self._mask, enable_gqa=True)
         return attended.transpose(1, 2).flatten(0, 1).index_select(0, self._real).type_as(q)
 
 
