@@ -107,7 +107,10 @@ def launch(script, *configs, ranks=None, fresh=False, **settings):
     """Run a script in real processes, and return what they print."""
     if fresh or not ranks:
         return finish(spawn(script, *configs, ranks=ranks, fresh=fresh, **settings))
-    return "".join(map(finish, spawn_ranks(script, [0] * ranks, configs=configs, **settings)))
+    processes = spawn_ranks(script, [0] * ranks, configs=configs, **settings)
+    output = "".join(process.communicate(timeout=240)[0] for process in processes)
+    assert [process.returncode for process in processes] == [0] * ranks, output
+    return output
 
 
 def spawn_ranks(script, nodes, size=None, env=None, configs=(), **settings):

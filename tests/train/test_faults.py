@@ -213,3 +213,18 @@ def test_the_control_group_and_its_threads_end_before_python_does(tmp_path):
         "assert ranks.control is None\n"
     )
     launch(tmp_path / "leave.py", ranks=2, fresh=True, env={"PYTHONPATH": str(ROOT)})
+
+
+def test_many_gathers_of_sharded_weights_at_once_leave_the_heap_whole(tmp_path):
+    """With gloo's usual two workers, malloc aborts about every other run of this."""
+    (tmp_path / "gather.py").write_text(
+        "import torch\n"
+        "from utils.train.ranks import join_ranks\n"
+        "ops = torch.ops._c10d_functional\n"
+        "with join_ranks(device='cpu', master_addr=None, master_port=None, join_timeout_seconds=60) as ranks:\n"
+        "    own, name = torch.tensor([ranks.rank]), torch.distributed.group.WORLD.group_name\n"
+        "    for _ in range(150):\n"
+        "        gathers = [ops.all_gather_into_tensor(own, 2, name) for _ in range(64)]\n"
+        "        assert all(ops.wait_tensor(one).tolist() == [0, 1] for one in gathers)\n"
+    )
+    launch(tmp_path / "gather.py", ranks=2, fresh=True, env={"PYTHONPATH": str(ROOT)})

@@ -128,7 +128,8 @@ def join_ranks(
 
 
 def _form_groups(ranks: Ranks, store: dist.Store, node: int) -> Ranks:
-    backend = "nccl" if ranks.device.type == "cuda" else "gloo"
+    dist.Backend.register_backend("serial_gloo", _serial_gloo, devices=["cpu"])
+    backend = "nccl" if ranks.device.type == "cuda" else "serial_gloo"
     dist.init_process_group(backend, store=store, rank=ranks.rank, world_size=ranks.size, timeout=_STEP_TIMEOUT)
     ranks = replace(ranks, _control=weakref.ref(dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT)))
     ranks = replace(ranks, nodes=ranks.gather(node))
@@ -141,6 +142,14 @@ def _form_groups(ranks: Ranks, store: dist.Store, node: int) -> Ranks:
             "direct links between them. Use --gpus-per-node in its place."
         )
     return ranks
+
+
+def _serial_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+    """gloo's two workers write one string unlocked, which now and then corrupts the heap when FSDP gathers a weight."""
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo(dist.HashStore(), 0, 1, timeout).options  # the defaults, with GLOO_SOCKET_IFNAME
+    options._threads = 1
+    return gloo(store, rank, size, options)
 
 
 def place() -> tuple[int, int, int, int]:
