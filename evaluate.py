@@ -121,6 +121,7 @@ def _start_afresh(folder: Path) -> None:
 
 def _on_questions(path: Path, ranks: Ranks) -> None:
     unread = ["baseline", "split", "block_size", "semantic_codebook_weight", "last_codebook_weight", "batch_size"]
+    unread += ["dtype"] * (dtype == "int8")
     config.refuse([*unread, "eval_tasks", "reward", "speech_format"], f"{path} is a decision model")
     scorer = Scorer(str(path), ranks.device, pick_dtype(dtype, ranks.device))
     tables = find_tables(config.data_dir)

@@ -104,10 +104,14 @@ class _Attention(nn.Module):
         self.k_norm = RMSNorm(config.d_head, config.norm_eps) if config.use_qk_norm else nn.Identity()
 
     def forward(self, x: Tensor, rope: Tensor, attend: Attend) -> Tensor:
-        x = x.to(scoring.product_dtype(x))  # once, and not for each projection
-        q, k, v = (proj(x).unflatten(1, (-1, self.d_head)) for proj in (self.q_proj, self.k_proj, self.v_proj))
-        q, k = _rotate(self.q_norm(q), rope), _rotate(self.k_norm(k), rope)  # (T, heads, d_head)
+        q, k, v = (part.unflatten(1, (-1, self.d_head)) for part in self.project(x))  # (T, heads, d_head)
+        q, k = _rotate(self.q_norm(q), rope), _rotate(self.k_norm(k), rope)
         return self.o_proj(attend(q, k, v).flatten(1))
+
+    def project(self, x: Tensor) -> tuple[Tensor, ...]:
+        """A copy for sampling replaces this, and the MLP's, with one product."""
+        x = x.to(scoring.product_dtype(x))  # once, and not for each projection
+        return self.q_proj(x), self.k_proj(x), self.v_proj(x)
 
 
 class _MLP(nn.Module):
@@ -119,12 +123,15 @@ class _MLP(nn.Module):
         self.down_proj = nn.Linear(config.d_mlp, config.n_embd, config.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.to(scoring.product_dtype(x))
-        gate, up = self.gate_proj(x), self.up_proj(x)
-        if torch.compiler.is_compiling() or not torch.is_grad_enabled() or gate.numel() < _WORTH_RECOMPUTING:
+        gate, up = self.project(x)
+        if not torch.is_grad_enabled() or torch.compiler.is_compiling() or gate.numel() < _WORTH_RECOMPUTING:
             return self._gated(gate, up)
         # Halves what the MLP keeps. The backward pass repeats only the gating: it stops before down_proj.
         return checkpoint(self._gated, gate, up, use_reentrant=False)
+
+    def project(self, x: Tensor) -> tuple[Tensor, ...]:
+        x = x.to(scoring.product_dtype(x))
+        return self.gate_proj(x), self.up_proj(x)
 
     def _gated(self, gate: Tensor, up: Tensor) -> Tensor:
         return self.down_proj(self.activation(gate) * up)

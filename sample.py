@@ -63,9 +63,8 @@ def main() -> None:
             requests = model.layout.requests(listed, ranks.say, cut_prompts, by_sentence)
             inputs = fingerprint_of(requests)
         else:
-            config.refuse(
-                _ONLY_FOR_A_GPT + ["guidance_scale"] * (guidance_scale != 1), f"{path} is a vision-language model"
-            )
+            unusable = _ONLY_FOR_A_GPT + ["guidance_scale"] * (guidance_scale != 1) + ["dtype"] * (dtype == "int8")
+            config.refuse(unusable, f"{path} is a vision-language model")
             listed = with_media(listed, image, video, Path(prompts or "").parent)
             model = Answerer(path, ranks.device, precision)
             requests = model.requests(listed, ranks.say)

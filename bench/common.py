@@ -64,7 +64,7 @@ def matmul_rate(dtype: str = "float32") -> float:
     """FLOP/s of the best of several large products, by torch's default kernel or by oneDNN's on packed weights."""
     import torch  # only now: a parent's peak memory would count in its children's
 
-    from utils.nn.layers import FrozenLinear
+    from utils.nn.frozen import FrozenLinear
 
     square, seconds = torch.randn(2048, 2048).to(getattr(torch, dtype)), []
     for multiply in (square.mm, FrozenLinear(square, None, square.device, square.dtype)) * 6:

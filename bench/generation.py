@@ -3,7 +3,7 @@
 $ python -m bench.generation [LLAMA_BATCHED_BENCH]
 
 That is the path of llama.cpp's program of that name, with llama-quantize beside it. The `gguf` package writes the
-weights. All are in float32, unless their line says otherwise.
+weights. All are in float32, unless their line says otherwise. The last lines say what fewer bits cost in quality.
 """
 
 import json
@@ -17,13 +17,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from bench.common import QUESTIONS, spread
+from utils.data.batch import pack
 from utils.errors import require
 from utils.gpt.loaded_model import LoadedModel
 from utils.layouts.layout import Prompt
 from utils.model_files import find_model
+from utils.nn.attention import SegmentAttention
 from utils.nn.generation import Sampling
 from utils.train.hardware import tune
 
@@ -34,8 +37,8 @@ _GGUF_NAMES |= {"gate_proj": "ffn_gate", "up_proj": "ffn_up", "down_proj": "ffn_
 _GGUF_NAMES |= {"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm", "embed_tokens": "token_embd"}
 
 
-def _ours(model: LoadedModel, texts: list[Any], n_each: int, sampling: Sampling) -> int:
-    prompts = [Prompt("", text, {}) for text in texts]
+def _ours(model: LoadedModel, texts: list[Any], n_each: int, temperature: float, limit: int) -> int:
+    prompts, sampling = [Prompt("", text, {}) for text in texts], Sampling(temperature, max_new_tokens=limit)
     jobs = [(i, k) for i in range(len(texts)) for k in range(n_each)]
     return sum(len(one["ids"]) for one in model.sample(model.layout.requests(prompts, print), jobs, sampling, 0))
 
@@ -83,6 +86,35 @@ def _rate(work: Callable[[], float]) -> Callable[[], float]:
     return timed
 
 
+def _rate_of_steps(write: Callable[[int], int]) -> Callable[[], float]:
+    """Without the prompt, as in llama.cpp's figure. `write` gets a limit, and returns how many tokens it wrote."""
+
+    def timed() -> float:
+        (_, start), (n_few, middle), (n_many, end) = [(write(limit), time.perf_counter()) for limit in (4, 1, 65)]
+        return (n_many - n_few) / ((end - middle) - (middle - start))
+
+    return timed
+
+
+@torch.no_grad()
+def _print_costs(models: dict[str, LoadedModel], chats: list[Any]) -> None:
+    """On the float32 model's own replies, with each model's own head."""
+    exact = models["float32"]
+    requests = exact.layout.requests([Prompt("", chat, {}) for chat in chats], print)
+    samples = exact.sample(requests, [(i, 0) for i in range(len(chats))], Sampling(max_new_tokens=64), 0)
+    batch = pack([exact.layout.drawn_row(0, *both) for both in zip(requests, samples, strict=True)], exact.layout.shape)
+    logps = {}
+    for name, model in models.items():
+        hidden = model.sampler.model.hidden(batch.tokens, batch.position_ids, SegmentAttention(batch.segments))
+        logits = model.sampler.logits(hidden[batch.targets["text"][0]], 1, torch.tensor(False))
+        logps[name] = logits[:, 0].log_softmax(dim=1)
+    true = logps.pop("float32")
+    for name, logp in logps.items():
+        divergence = F.kl_div(logp, true, reduction="batchmean", log_target=True)
+        same = (logp.argmax(dim=1) == true.argmax(dim=1)).float().mean()
+        print(f"{name}: KL {divergence:.5f} nats a token, and the same likeliest token in {same:.1%} of {len(true)}")
+
+
 def _race(title: str, rates: dict[str, Callable[[], float]], n_rounds: int) -> None:
     rounds = [[rate() for rate in rates.values()] for _ in range(n_rounds)]
     print(title)
@@ -93,24 +125,24 @@ def _race(title: str, rates: dict[str, Callable[[], float]], n_rounds: int) -> N
 def main() -> None:
     tune(_CPU, "float32")
     path = find_model(_MODEL, "checkpoint")
-    ours, halved = (LoadedModel.open(path, _CPU, dtype) for dtype in ("float32", "float16"))
+    models = {dtype: LoadedModel.open(path, _CPU, dtype) for dtype in ("float32", "float16", "int8")}
     theirs = AutoModelForCausalLM.from_pretrained(_MODEL, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(_MODEL, padding_side="left")
     story = ["The long history of the river towns began when"]
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
-    greedy, drawn = Sampling(0, max_new_tokens=64), Sampling(max_new_tokens=64)
     as_large = torch.ones(sum(weight.numel() for weight in theirs.parameters()))
     opening = tokenizer(story, return_tensors="pt")
     asked = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
     options = {"do_sample": True, "top_k": 0, "num_return_sequences": 8, "max_new_tokens": 64}
     alone = {
-        "nanopref": _rate(lambda: _ours(ours, story, 1, greedy)),
-        "nanopref, float16": _rate(lambda: _ours(halved, story, 1, greedy)),
-        "transformers": _rate(lambda: _theirs(theirs, opening, do_sample=False, max_new_tokens=64)),
+        f"nanopref, {dtype}": _rate_of_steps(partial(_ours, model, story, 1, 0)) for dtype, model in models.items()
+    }
+    alone |= {
+        "transformers": _rate_of_steps(lambda limit: _theirs(theirs, opening, do_sample=False, max_new_tokens=limit)),
         "reading as many bytes as the weights have": _rate(lambda: len([as_large.sum() for _ in range(10)])),
     }
     groups = {
-        "nanopref": _rate(lambda: _ours(ours, chats, 8, drawn)),
+        "nanopref": _rate(lambda: _ours(models["float32"], chats, 8, 1, 64)),
         "transformers": _rate(lambda: _theirs(theirs, asked, **options)),
     }
     with tempfile.TemporaryDirectory() as scratch:
@@ -124,6 +156,7 @@ def main() -> None:
             groups["llama.cpp"] = lambda: _llama_cpp(sys.argv[1], weights, 128)
         _race("one greedy row", alone, n_rounds=3)
         _race("16 questions x 8 replies, each to its end or to 64 tokens", groups, n_rounds=1)
+    _print_costs(models, chats)
 
 
 if __name__ == "__main__":

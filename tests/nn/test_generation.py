@@ -19,8 +19,8 @@ from utils.errors import UserError
 from utils.gpt.loaded_model import LoadedModel
 from utils.layouts.layout import Prompt, Request
 from utils.nn.attention import SegmentAttention
+from utils.nn.frozen import FrozenLinear
 from utils.nn.generation import Sampler, Sampling, draw
-from utils.nn.layers import FrozenLinear
 
 PROMPTS = [[1, 5, 9, 2, 7], [3], [1, 5, 9, 2, 7], [8, 8], [4, 6, 2]]
 BATCH_SIZES = [None, 1, 2, 3]
@@ -221,8 +221,24 @@ def test_a_frozen_linear_layer_gives_the_plain_product_for_any_number_of_rows(dt
         )
 
 
-def test_float16_weights_on_a_cpu_give_the_float32_models_losses_and_tokens(text):
-    ours, exact = (LoadedModel.open(text / "run/model", torch.device("cpu"), dtype) for dtype in ("float16", "float32"))
+def test_8_bit_weights_are_within_half_a_step_of_their_own_for_any_number_of_rows():
+    torch.manual_seed(0)
+    weight, bias = torch.rand(70, 24), torch.randn(70)
+    layer = FrozenLinear(weight, bias, torch.device("cpu"), torch.int8)
+    held = (layer(torch.eye(24)) - bias).T
+    assert 0.4 / 255 < (held - weight).abs().max() < 0.501 / 255
+    for x in (torch.randn(n, 24) for n in (0, 1, 7, 300)):
+        torch.testing.assert_close(layer(x), x @ held.T + bias)
+
+
+def test_8_bit_weights_are_refused_where_they_cannot_work(text):
+    assert "only on a CPU" in refused("sample.py", checkpoint=text / "run", prompt="a", dtype="int8", compile=True)
+    assert "dtype" in refused("train_grpo.py", preload_checkpoint=text / "run", dtype="int8")
+
+
+@pytest.mark.parametrize("narrow", ["float16", "int8"])
+def test_narrow_weights_on_a_cpu_give_the_float32_models_losses_and_tokens(text, narrow):
+    ours, exact = (LoadedModel.open(text / "run/model", torch.device("cpu"), dtype) for dtype in (narrow, "float32"))
     requests = exact.layout.requests([Prompt("", "the cat", {})], print)
     samples = [model.sample(requests, [(0, 0), (0, 1)], Sampling(max_new_tokens=8), 0) for model in (ours, exact)]
     batch = pack([exact.layout.drawn_row(0, requests[0], one) for one in samples[1]], exact.layout.shape)

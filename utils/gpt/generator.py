@@ -4,7 +4,7 @@ import itertools
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import funcy
 import numpy as np
@@ -42,13 +42,13 @@ class _Sample(dict[str, Any]):
 def load(
     checkpoint: str | os.PathLike[str],
     device: str = "auto",
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto",
+    dtype: Literal["auto", "float32", "bfloat16", "float16", "int8"] = "auto",
     speech_format: str | None = None,
     decoder: str | None = None,
 ) -> "Generator":
     """From a run, a model folder, a .pt file or a hub id."""
-    if dtype not in ("auto", "float32", "bfloat16", "float16"):
-        raise UserError(f"dtype={dtype!r} is unknown. Give 'auto', 'float32', 'bfloat16' or 'float16'.")
+    if dtype not in (known := get_args(sampling_settings.__annotations__["dtype"])):
+        raise UserError(f"dtype={dtype!r} is unknown. Give one of {', '.join(known)}.")
     path, place = find_model(os.fspath(checkpoint), "checkpoint"), pick_device(device)
     require_family(path, "gpt")
     return Generator(

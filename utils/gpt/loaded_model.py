@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,12 +13,14 @@ from torch import Tensor
 from ..data.batch import Batch
 from ..data.processor import Processor
 from ..data.samples import Job, Sample, sample_id
+from ..errors import UserError
 from ..layouts import layout_of
 from ..layouts.flattened import as_flattened
 from ..layouts.layout import Layout, Request
 from ..model_files import hash_weights
+from ..nn.frozen import FrozenLinear
 from ..nn.generation import Sampler, Sampling, published_for
-from ..nn.layers import FrozenLinear, rounded
+from ..nn.layers import rounded
 from ..train.parallel import compiled
 from . import GPT, GPTConfig
 from .storage import StoredModel, open_whole_model
@@ -25,22 +28,40 @@ from .storage import StoredModel, open_whole_model
 if TYPE_CHECKING:
     from ..rewards.judges import Rewards
 
+_OF_ONE_INPUT = {"self_attn": ("q_proj", "k_proj", "v_proj"), "mlp": ("gate_proj", "up_proj")}
+
 
 def frozen_copy(
     model: GPT, weight_of: Callable[[str], Tensor], device: torch.device, dtype: torch.dtype, pack: bool = True
 ) -> GPT:
     """Fill a model on the meta device for inference. Weights are cast once: autocast would do it at each step."""
+
+    def as_one(layers: list[str]) -> FrozenLinear:
+        weight = torch.cat([weight_of(f"{name}.weight") for name in layers])
+        has_bias = model.get_submodule(layers[0]).bias is not None
+        bias = torch.cat([weight_of(f"{name}.bias") for name in layers]) if has_bias else None
+        return FrozenLinear(weight, bias, device, dtype, pack)
+
     weights = {}
     for name, _ in model.named_parameters():
         if "_proj." not in name:
-            precision = dtype if name.startswith("heads.") else torch.float32
+            precision = dtype if name.startswith("heads.") and dtype.is_floating_point else torch.float32
             weights[name] = weight_of(name).to(device, precision, copy=True)
-    for name, layer in list(model.named_modules()):
+    for name, owner in list(model.named_modules()):
+        if parts := _OF_ONE_INPUT.get(name.rpartition(".")[2]):
+            joint = as_one([f"{name}.{part}" for part in parts])
+            owner.project = partial(_split, joint, [getattr(owner, part).out_features for part in parts])
+            for part in parts:
+                delattr(owner, part)
+    for name, _ in list(model.named_modules()):
         if name.endswith("_proj"):
-            bias = None if layer.bias is None else weight_of(f"{name}.bias")
-            model.set_submodule(name, FrozenLinear(weight_of(f"{name}.weight"), bias, device, dtype, pack))
+            model.set_submodule(name, as_one([name]))
     model.load_state_dict(weights, assign=True)
     return model.eval().requires_grad_(False)
+
+
+def _split(joint: FrozenLinear, widths: list[int], x: Tensor) -> Sequence[Tensor]:
+    return joint(x).split_with_sizes(widths, dim=1)
 
 
 class LoadedModel:
@@ -79,13 +100,15 @@ class LoadedModel:
         decoder: str | None = None,
     ) -> "LoadedModel":
         """`layout` takes the place of the model's own. A converted checkpoint has no processor."""
+        if dtype == "int8" and (device.type != "cpu" or compile):
+            raise UserError("dtype=int8 works only on a CPU, uncompiled. Use --device=cpu --compile=False, or float16.")
         stored, precision = open_whole_model(path), getattr(torch, dtype)
         shape = replace(stored.config, block_size=stored.config.context)
         layout = layout or layout_of(shape, processor_for(stored, speech_format=speech_format, decoder=decoder))
 
         def weight_of(name: str) -> Tensor:
             weight = stored.tensor(name)
-            return rounded(weight, precision) if weight.ndim == 2 else weight
+            return rounded(weight, precision) if weight.ndim == 2 and precision.is_floating_point else weight
 
         model = cls(stored.config, weight_of, layout, device, precision, compile)
         model.path = path

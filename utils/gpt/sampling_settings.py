@@ -38,7 +38,7 @@ infill_end: Positive | None = None  # the new span may have another length
 # hardware
 batch_size: Count = 32  # rows at once, on each rank
 device: str = "auto"  # auto takes CUDA, then MPS, then the CPU
-dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # of matrix products
+dtype: Literal["auto", "float32", "bfloat16", "float16", "int8"] = "auto"  # of the weights; int8 is for a GPT on a CPU
 compile: Literal["auto"] | bool = False  # the sampling step, in a minute or so; auto: on CUDA, if a compiler works
 master_addr: str | None = None  # None: the launcher's choice
 master_port: Count | None = None  # None: the launcher's choice

@@ -16,8 +16,8 @@ from torch import Tensor
 from ..data.batch import NOTHING, to_device
 from ..errors import UserError
 from ..layouts.layout import Drafts, Layout, Request
+from .frozen import FrozenLinear, state_dtype
 from .kv_cache import KVCache, Prefill
-from .layers import FrozenLinear, widens_weights
 
 _FIRST_STEPS = 32  # that the cache has room for. It then doubles, since most samples end long before the limit
 
@@ -105,7 +105,7 @@ class Sampler:
         weights = {stream: model.head(stream).weight[:n] for stream, n in n_ids.items()}
         self.model, self._is_compiled = model, is_compiled
         self.device = next(iter(weights.values())).device
-        self.dtype = torch.float32 if widens_weights(self.device, dtype) and not is_compiled else dtype  # of the states
+        self.dtype = state_dtype(self.device, dtype, pack=not is_compiled)
         self._depth_heads = [FrozenLinear(weights.pop(stream), None, self.device, dtype) for stream in later]
         together = list(weights.values())
         self._heads = FrozenLinear(torch.cat(together) if together[1:] else together[0], None, self.device, dtype)
