@@ -29,8 +29,8 @@ from utils.preference.comparison import as_markdown, ranked, ranking_lines
 from utils.prepare.prompts import read_prompts, with_recordings, with_settings
 from utils.rewards.judges import Rewards, unread_settings
 from utils.rewards.settings import *
-from utils.train.hardware import tune
-from utils.train.parallel import compiles, pick_dtype
+from utils.train.compiling import compiles
+from utils.train.hardware import pick_dtype, tune
 from utils.train.ranks import Ranks, join_ranks
 
 # runs and output

@@ -44,8 +44,8 @@ from utils.prepare.prompts import ground_truth, read_prompts, with_recordings, w
 from utils.prepare.records import renames_of
 from utils.rewards.judges import Rewards, unread_settings
 from utils.rewards.settings import *
-from utils.train.hardware import tune
-from utils.train.parallel import compiles, pick_dtype
+from utils.train.compiling import compiles
+from utils.train.hardware import pick_dtype, tune
 from utils.train.ranks import Ranks, join_ranks
 
 # models and output

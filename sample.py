@@ -25,8 +25,8 @@ from utils.model_files import find_model, require_family
 from utils.nn.generation import Sampling
 from utils.prepare.prompts import read_prompts, with_settings
 from utils.resuming import differences, work_off
-from utils.train.hardware import tune
-from utils.train.parallel import compiles, pick_dtype
+from utils.train.compiling import compiles
+from utils.train.hardware import pick_dtype, tune
 from utils.train.ranks import join_ranks
 from utils.vision.answering import Answerer, with_media
 

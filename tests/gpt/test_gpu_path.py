@@ -16,7 +16,7 @@ from tests.helpers import ROOT, finish, launch, read_jsonl, run, spawn
 from tests.rows import row_of
 from utils.data.batch import pack
 from utils.nn import attention
-from utils.train.parallel import compiled
+from utils.train.compiling import compiled
 
 META = torch.device("meta")
 CONFIG = replace(FULL_SIZE, attention_sliding_window_size=1024, global_every_n_layers=4)

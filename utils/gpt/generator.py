@@ -18,7 +18,7 @@ from ..nn.generation import Sampling
 from ..prepare.prompts import given_prompts, with_settings
 from ..settings import Config, converted, described
 from ..text.tokenizer import Tokenizer
-from ..train.parallel import pick_dtype
+from ..train.hardware import pick_dtype
 from ..train.ranks import pick_device
 from . import sampling_settings
 from .loaded_model import LoadedModel, sentences_of

@@ -21,7 +21,7 @@ from ..model_files import hash_weights
 from ..nn.frozen import FrozenLinear
 from ..nn.generation import Sampler, Sampling, published_for
 from ..nn.layers import rounded
-from ..train.parallel import compiled
+from ..train.compiling import compiled
 from . import GPT, GPTConfig
 from .storage import StoredModel, open_whole_model
 

@@ -27,7 +27,6 @@ from .records import Document, Record, Take
 from .report import Report
 from .survey import Survey
 from .text_rows import pieces_of_document
-from .vocoder_training import train_vocoder
 
 SAMPLE_SECONDS = 30.0  # windows in which long recordings are fitted to, and played back
 _MAX_CODEC_CLIPS = 20_000
@@ -190,5 +189,7 @@ def new_codec(
         said = ((wave, tokenizer.encode_start(text)) for wave, text in clips(made.sample_rate))
         made = AlignedCodec.fit(made, said, tokenizer.size)
     if vocoder:  # last, since it takes longest, and the aligner may refuse the corpus
+        from .vocoder_training import train_vocoder  # the trainers' imports take a second
+
         made = VocodedCodec(made, *train_vocoder(plain, vocoder, waves, vocoder_iters, seed, device))
     return made

@@ -17,6 +17,7 @@ import torch.distributed.checkpoint as dcp
 
 from ..errors import UserError
 from ..files import check_format, checked, draft_of, fingerprint, hash_file, publish, read_json, remove, write_json
+from .folder import saved_steps
 from .ranks import Ranks
 
 _SPIKE_GRACE_STEPS = 300  # after the warm-up
@@ -225,10 +226,6 @@ def _hash(path: Path, names: list[str], ranks: Ranks) -> dict[str, str]:
 
 def _n_threads() -> int:
     return min(4, torch.get_num_threads())
-
-
-def saved_steps(folder: Path) -> list[int]:
-    return sorted(int(match[1]) for path in folder.glob("iter_*") if (match := re.fullmatch(r"iter_(\d+)", path.name)))
 
 
 def _write_state(path: Path, progress: Progress, permanent: bool, hashes: dict[str, str]) -> None:

@@ -1,6 +1,7 @@
 """The run folder: who may write it, whether a command may go on with the run in it, and with which settings."""
 
 import os
+import re
 import uuid
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -14,7 +15,6 @@ from ..files import checked, is_ours, read_json, refuse_to_replace, remove, writ
 from ..model_files import has_finished
 from ..resuming import ADDED, differences, migrated
 from ..settings import Config
-from .checkpoints import saved_steps
 from .ranks import place
 
 FORMAT = 2  # of config.json; 1 had no began_in_format, configs or given
@@ -196,3 +196,7 @@ def _is_floor_implied(stored: dict[str, Any]) -> bool:
     """config.json has the floor that the schedule came to, also where none was given."""
     has_no_floor = stored.get("lr_schedule") in ("constant", "converging")
     return has_no_floor or stored.get("min_lr") == stored.get("learning_rate", 0) / 10
+
+
+def saved_steps(folder: Path) -> list[int]:
+    return sorted(int(match[1]) for path in folder.glob("iter_*") if (match := re.fullmatch(r"iter_(\d+)", path.name)))

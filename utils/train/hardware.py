@@ -44,6 +44,14 @@ def tune(device: torch.device, dtype: str, is_sharded: bool = False) -> None:
             mallopt(_M_TRIM_THRESHOLD, -1)
 
 
+def pick_dtype(name: str, device: torch.device) -> str:
+    if name != "auto":
+        return name
+    if device.type != "cuda":
+        return "float32"
+    return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+
+
 def has_fast_bfloat16() -> bool:
     """Of the CPU."""
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()

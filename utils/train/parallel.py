@@ -1,6 +1,6 @@
 """Put a model on its ranks: plain, DDP or FSDP, with recomputation, compilation and mixed precision."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -10,21 +10,13 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
-from torch.fx.experimental import _config as shape_config
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from ..errors import UserError
+from .compiling import compiled
 from .ranks import Ranks
 from .task import TaskModel, WeightOf
-
-
-def pick_dtype(name: str, device: torch.device) -> str:
-    if name != "auto":
-        return name
-    if device.type != "cuda":
-        return "float32"
-    return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
 
 
 def shard_count(ranks: Ranks, strategy: str, group_size: int | None) -> int:
@@ -39,39 +31,6 @@ def shard_count(ranks: Ranks, strategy: str, group_size: int | None) -> int:
             f"{ranks.size} ranks can't form equal groups of {max(sizes)}. Set shard_group_size to a divisor."
         )
     return min(sizes)
-
-
-def compiled(forward: Callable[..., Any], backend: Any = "inductor") -> Callable[..., Any]:
-    """For any length. Blocks share their code, and so their graph."""
-    torch._dynamo.config.recompile_limit = 64  # past this many graphs, dynamo would run the code uncompiled
-    torch._dynamo.config.optimize_ddp = False  # it would cut each block into several graphs
-    torch._dynamo.config.specialize_float = True  # or it would trace each graph twice, to find that they are constants
-    shape_config.use_duck_shape = False  # or sizes that are equal in the first batch would have to stay so
-    return torch.compile(forward, dynamic=True, backend=backend)
-
-
-def compiles(setting: bool | str, ranks: Ranks) -> bool:
-    """What the setting `compile` comes to here."""
-    if setting is False:
-        return False
-    if setting == "auto" and ranks.device.type != "cuda":
-        ranks.say(f"note: compile=auto compiles only on CUDA, so on this {ranks.device.type} the model runs uncompiled")
-        return False
-    problem = next(filter(None, ranks.gather(_compiler_problem(ranks.device))), None)
-    if problem and setting is True:
-        raise UserError(f"compile=True, but the compiler doesn't work ({problem}). Install it, or set compile=False.")
-    if problem:
-        ranks.say(f"warning: the compiler doesn't work ({problem}), so the model runs uncompiled, and slower")
-    return not problem
-
-
-def _compiler_problem(device: torch.device) -> str | None:
-    """Why nothing can be compiled for this device, if that is so."""
-    try:
-        torch.compile(lambda x: x.sin() + 1)(torch.ones(2, device=device))
-    except RuntimeError as error:  # no Triton, no C compiler, or too old a GPU
-        return str(error).strip().splitlines()[0]
-    return None
 
 
 def unsharded_weights(model: nn.Module, blocks: list[nn.Module]) -> set[nn.Parameter]:

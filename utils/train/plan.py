@@ -10,8 +10,9 @@ import funcy
 
 from ..errors import UserError
 from ..settings import Config
+from .hardware import pick_dtype
 from .order import BatchIndices, BatchSampler, Order, PackedOrder
-from .parallel import pick_dtype, shard_count
+from .parallel import shard_count
 from .ranks import Ranks
 from .task import ExampleSource, Task, TaskData
 

@@ -15,10 +15,11 @@ from ..errors import UserError, require
 from ..files import sole_writer
 from ..settings import Config
 from . import hardware
-from .checkpoints import Checkpoints, load_newest, saved_steps
-from .folder import FORMAT, RunFolder, RunRecord, shipped_configs
+from .checkpoints import Checkpoints, load_newest
+from .compiling import compiles
+from .folder import FORMAT, RunFolder, RunRecord, saved_steps, shipped_configs
 from .optimizer import MakeOptimizer, Muon, Optimizer, adamw
-from .parallel import ParallelModel, compiles, unsharded_weights
+from .parallel import ParallelModel, unsharded_weights
 from .plan import Plan, make_plan
 from .ranks import Ranks, StopSignals
 from .recorder import Recorder
