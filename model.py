@@ -172,6 +172,11 @@ class _DepthDecoder(nn.Module):
         return self.norm(_through(self.layers, self.config, self.in_proj(x).float(), position_ids, attention))
 
 
+def _embedding(n_ids: int, width: int) -> nn.Embedding:
+    """Its usual normal start would import the compiler on the meta device, which takes seconds."""
+    return nn.Embedding.from_pretrained(torch.empty(n_ids, width).uniform_(-1, 1), freeze=False)
+
+
 class GPT(nn.Module):
     """Trainers build it on the meta device, and fill each parameter from a file or from `initial_weight`."""
 
@@ -179,7 +184,7 @@ class GPT(nn.Module):
         super().__init__()
         self.config = config
         sizes = {stream: config.table_size(stream) for stream in config.input_streams}
-        self.embeddings = nn.ModuleDict({s: nn.Embedding(size, config.n_embd) for s, size in sizes.items()})
+        self.embeddings = nn.ModuleDict({s: _embedding(size, config.n_embd) for s, size in sizes.items()})
         self.dropout = nn.Dropout(config.dropout)
         self.layers = nn.ModuleList(_Block(config) for _ in range(config.n_layer))
         self.norm = RMSNorm(config.n_embd, config.norm_eps)

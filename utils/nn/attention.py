@@ -103,6 +103,12 @@ def _varlen_kernel() -> Callable[..., Any]:
     return partial(varlen_attn, enable_gqa=True)
 
 
+def _never_compiled(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Its shapes change with every batch. torch.compiler.disable would import the compiler, which takes seconds."""
+    disabled = torch._disable_dynamo(method)
+    return lambda *arguments: (disabled if torch.compiler.is_compiling() else method)(*arguments)
+
+
 def _are_short_and_uneven(segments: tuple[Segment, ...]) -> bool:
     shapes = set(segments)
     return len(shapes) > _FEW_SHAPES and max(shape.n_positions for shape in shapes) <= _SHORT_SEGMENT
@@ -128,7 +134,7 @@ class _PaddedAttention:
             is_seen &= positions - positions.swapaxes(1, 2) < window
         self._mask = torch.where(torch.from_numpy(is_seen[:, None]), 0.0, -torch.inf)
 
-    @torch._disable_dynamo
+    @_never_compiled
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         def padded(x: Tensor) -> Tensor:
             """(segments, heads, columns, d_head)."""
@@ -166,7 +172,7 @@ class TiledAttention:
         self._band: Tensor | None = None
         self.tiles: list[_Tile] = []
 
-    @torch._disable_dynamo  # its shapes change with every batch; unlike compiler.disable, this imports nothing yet
+    @_never_compiled
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if not self.tiles:
             self.tiles = list(_tiles(self._segments, self._window, is_fused=_has_fused_kernel(q)))
