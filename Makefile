@@ -58,7 +58,7 @@ test-install: .venv/.installed-test
 	touch $@
 
 .venv/.installed-voice: .venv/.installed
-	$(BIN)/pip install -q -e '.[phonemes,transcribe,m4a]'
+	$(BIN)/pip install -q -e '.[voice]'
 	$(BIN)/pip install -q --no-deps resemblyzer
 	touch $@
 

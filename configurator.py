@@ -64,9 +64,8 @@ def configure(
     config = Config({name: namespace[name] for name in declared})
     config.defaults = dict(config)
     config.script = Path(namespace["__file__"]).resolve()
-    if {"--help", "-h"} & set(sys.argv[1:]):
-        print(_help(namespace["__doc__"] or "", declared, config, list(undeclared)))
-        raise SystemExit(0)
+    wants_help = bool({"--help", "-h"} & set(sys.argv[1:]))
+    arguments = [one for one in sys.argv[1:] if not wants_help or (one.endswith(".py") and one[0] != "-")]
 
     def assign(name: str, value: Any, origin: str, from_flag: bool) -> None:
         if name not in settings:
@@ -80,13 +79,16 @@ def configure(
         if Verbatim not in options_of(settings[name].kind) and str(config[name]).startswith("~/"):
             config[name] = os.path.expanduser(config[name])  # which the shell doesn't do after `=`
 
-    files, flags = _split_arguments(sys.argv[1:], settings)
+    files, flags = _split_arguments(arguments, settings)
     last_words: dict[str, str | None] = {}
     for file in files:
         path = _find(file, config.script.parent)
         for name, value, origin in _run_config_file(path, config, settings):
             assign(name, value, origin, from_flag=False)
             last_words[name] = file
+    if wants_help:  # with the config files' values
+        print(_help(namespace["__doc__"] or "", declared, config, list(undeclared)))
+        raise SystemExit(0)
     for name, text in flags:
         assign(name, text, f"--{name}", from_flag=True)
         last_words[name] = None

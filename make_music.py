@@ -6,7 +6,6 @@ $ python make_music.py --input=tunes/ --out_dir=out/mine --reward=my_taste.py:sc
 Each stage is one of the other scripts, and its command is printed. After a stop, the same command goes on.
 """
 
-import shlex
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -14,7 +13,7 @@ from pathlib import Path
 from configurator import Count, NonNegative, Whole, configure
 
 from utils.audio.phrases import Band, Phrase
-from utils.errors import UserError, exit_on_user_error, package_folder
+from utils.errors import UserError, as_typed, exit_on_user_error, package_folder
 from utils.files import fingerprint, hash_file, remove, sole_writer, write_jsonl
 from utils.gpt.music import write_music_page
 from utils.model_files import hash_weights
@@ -89,7 +88,7 @@ def main() -> None:
         headline = write_music_page(folder, judged, held_out["val"], splits, band, config, config.given)
         print(f"\n{headline}.\nListen: {folder / 'report.html'}")
         asked = ["--tags=flute,fast", "--lyrics=G Em C D"]
-        print("Try:", shlex.join(["python", "sample.py", f"--checkpoint={models[-1]}", *asked]))
+        print("Try:", as_typed("sample.py", f"--checkpoint={models[-1]}", *asked))
 
 
 def _read_phrases() -> dict[str, list[Phrase]]:

@@ -6,7 +6,6 @@ $ python make_voice.py config/voice_gpu.py --input=LibriSpeech/ --out_dir=out/li
 Each stage is one of the other scripts, and its command is printed. After a stop, the same command goes on.
 """
 
-import shlex
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -15,7 +14,7 @@ from configurator import Count, Share, Whole, configure
 
 import funcy
 
-from utils.errors import UserError, exit_on_user_error
+from utils.errors import UserError, as_typed, exit_on_user_error
 from utils.files import fingerprint, hash_file, sole_writer
 from utils.gpt.storage import open_model
 from utils.gpt.voice import clip_of, has_several_voices, prepared_splits, speaker_of, write_tables, write_voice_page
@@ -74,7 +73,8 @@ def main() -> None:
         _require_english(records)
     training = {"device": device, "dtype": _training_dtype(), **config.stated(["seed"])}
     tuning = [*tune, *(["--objective=grpo", "--num_samples=8", f"--reward={','.join(reward)}"] if reward else [])]
-    if not tuned.exists():  # so that its settings can't fail after the long work
+    if not tuned.exists():
+        print("Checking the settings of tuning first, so that they can't fail after the long work.")
         run_script("train_grpo.py", tuning, prompts=tables / "train.jsonl", out_dir=tuned, dry_run=True)
     with sole_writer(folder):
         stages = Stages(folder / "voice.json", _FORMAT, [folder / "report.html", tables])
@@ -111,7 +111,7 @@ def main() -> None:
         headline = write_voice_page(folder, judged, titles, config, config.given)
         print(f"\n{headline}.\nListen: {folder / 'report.html'}")
         asked = [f"--checkpoint={tuned}", "--prompt=Hello there.", "--output=hello.wav"]
-        print("Try:", shlex.join(["python", "sample.py", *asked]))
+        print("Try:", as_typed("sample.py", *asked))
 
 
 def _upgrade(stages: Stages, data_key: str) -> None:

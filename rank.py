@@ -27,7 +27,7 @@ from utils.data.samples import (
     read_samples,
     unfinished_warning,
 )
-from utils.errors import UserError, exit_on_user_error
+from utils.errors import UserError, as_typed, exit_on_user_error
 from utils.files import (
     check_format,
     fingerprint,
@@ -105,13 +105,13 @@ def _write_pairs(ranks: Ranks) -> None:
         rank_by = _by_ear if reward == ["human"] else _by_reward
         n_pairs = rank_by(candidates, folder, target, row_of, ranks)
     ranks.say(f"{n_pairs:,} pairs from {len(candidates):,} samples. Prepare them with:")
-    ranks.say(f"  python prepare_memmap.py {shlex.quote(f'--input={target}/pairs.jsonl')} --out_dir=data/pairs")
+    ranks.say("  " + as_typed("prepare_memmap.py", f"--input={target}/pairs.jsonl", "--out_dir=data/pairs"))
     if reward == ["human"]:
         ranks.say(f"Or learn a reward from them:\n  {_learning_command(target)}")
 
 
 def _learning_command(target: Path) -> str:
-    return f"python learn_reward.py {shlex.quote(f'--pairs={target}/pairs.jsonl')} --out_dir=out/reward"
+    return as_typed("learn_reward.py", f"--pairs={target}/pairs.jsonl", "--out_dir=out/reward")
 
 
 def _is_joined(sample: Sample) -> bool:

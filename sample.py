@@ -74,6 +74,7 @@ def main() -> None:
             return ranks.on_main(partial(_write_output, Path(output), model, requests, sampling))
         identity = vars(sampling) | {
             "seed": seed,
+            "dtype": precision,
             "prompt_inputs": inputs,
             "prompt_fields": fingerprint(json.dumps([[one.text, one.fields] for one in listed], default=str)),
             "weights": ranks.on_main(model.hash_weights),
@@ -131,7 +132,8 @@ def _open_folder(folder: Path, source: dict[str, Any], identity: dict[str, Any])
     """Return the ids of the samples that an earlier attempt finished."""
     path, saved = folder / "config.json", {}
     if is_ours(path, "sampling"):
-        saved = read_json(path, FORMAT)["sampling"]
+        record = read_json(path, FORMAT)
+        saved = {"dtype": identity["dtype"] if record["dtype"] == "auto" else record["dtype"]} | record["sampling"]
     else:
         refuse_to_replace([path, folder / "samples.jsonl"])
     if overwrite:

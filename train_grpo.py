@@ -149,7 +149,7 @@ def main() -> None:
     _check_settings()
     if dry_run and not preload_checkpoint:
         config.call(Rewards, [*{*(reward or []), *(eval_reward or [])}], torch.device("cpu"))
-        return print("The settings are sound. For a plan and a memory estimate, add preload_checkpoint.")
+        return print("The settings are sound. With no preload_checkpoint, there is no plan or memory estimate.")
     with config.call(join_ranks) as ranks:
         if top_k or top_p < 1 or guidance_scale != 1:
             ranks.say(

@@ -7,7 +7,6 @@ wandb_run_name = "smollm_{loss_type}_beta{dpo_beta}"
 loss_type = "sigmoid"
 batch_size = 8
 gradient_accumulation_steps = 2
-warmup_iters = 10
 learning_rate = 1e-5  # with --lora_r=16, try 1e-4
 eval_interval = 100
 log_interval = 5

@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 
@@ -108,3 +109,13 @@ def test_shipped_configs_are_found_from_any_folder_and_a_mistake_has_no_tracebac
     assert result.returncode == 2
     assert "python train_pretrain.py" in result.stderr and len(result.stderr.splitlines()) == 1
     assert not os.listdir(tmp_path)
+
+
+def test_help_shows_the_values_of_a_config_file():
+    assert "--max_iters=900 " in run("train_pretrain.py", "config/pretrain_voice.py", "--unknown=1", "--help")
+
+
+def test_ctrl_c_prints_no_traceback():
+    program = "import configurator, os, signal, time; os.kill(os.getpid(), signal.SIGINT); time.sleep(9)"
+    done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True)
+    assert (done.returncode, done.stderr) == (-signal.SIGINT, b"")

@@ -1,13 +1,17 @@
-"""Install as a stranger would, with no extras, and do the main job from another folder."""
+"""Install as a stranger would, and do the main job from another folder. With their extras, do the recipes too."""
 
 import json
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
 
 import pytest
 
+from tests import test_make_music, test_make_voice
+from tests.docs.test_commands import BOOK, write_the_readers_files
 from tests.helpers import ROOT, TINY, arguments, free_port, summary
 
 pytestmark = pytest.mark.install
@@ -20,10 +24,15 @@ def call(*command, status=0):
     return done.stdout + done.stderr
 
 
-def installed_names(python):
+def installed_files(python):
     listing = "import json, importlib.metadata as m; print(json.dumps([str(f) for f in m.files('nanopref')]))"
     files = json.loads(call(python, "-c", listing))
-    return {name.split("/")[0] for name in files if ".dist-info" not in name and "/bin/" not in name}
+    return {name for name in files if not re.search(r"\.dist-info|/bin/|\.pyc$", name)}
+
+
+def follow_the_last_line(output, bin_):
+    program, *rest = shlex.split(re.search("^Try: (.*)", output, re.M)[1])
+    call(bin_ / program, *rest)
 
 
 def test_a_wheel_and_a_git_install_hold_one_package_that_does_the_main_job(tmp_path):
@@ -38,8 +47,9 @@ def test_a_wheel_and_a_git_install_hold_one_package_that_does_the_main_job(tmp_p
     call(sys.executable, "-m", "venv", bin_.parent)
     call(bin_ / "pip", "install", "--no-compile", "torch==2.13.0")
     call(bin_ / "pip", "wheel", "--no-deps", clone)
-    call(bin_ / "pip", "install", "--no-compile", *tmp_path.glob("nanopref-*.whl"))
-    assert installed_names(bin_ / "python") == {"nanopref"}
+    call(bin_ / "pip", "install", "--no-compile", wheel := next(tmp_path.glob("nanopref-*.whl")))
+    of_the_wheel = installed_files(bin_ / "python")
+    assert {name.split("/")[0] for name in of_the_wheel} == {"nanopref"}
     for name in ("utils", "model", "config", "transformers"):
         assert "ModuleNotFoundError" in call(bin_ / "python", "-c", f"import {name}", status=1)
 
@@ -50,13 +60,22 @@ def test_a_wheel_and_a_git_install_hold_one_package_that_does_the_main_job(tmp_p
     call(bin_ / "torchrun", "--nproc_per_node=2", f"--master_port={free_port()}", "-m", "nanopref", *dpo)
     assert summary(tmp_path / "out" / "dpo_sigmoid_beta5.0")["status"] == "complete"
     assert (tmp_path / "out" / "dpo_sigmoid_beta5.0" / "report.html").exists()
-    call(bin_ / "nanopref", "sample", "--checkpoint=out/dpo_sigmoid_beta5.0", "--prompt=C E G")
-    assert (tmp_path / "out" / "samples" / "00000_000.wav").exists()
+    call(bin_ / "nanopref", "sample", "--checkpoint=out/dpo_sigmoid_beta5.0", "--prompt=C E G", "--out_dir=heard")
+    assert (tmp_path / "heard" / "00000_000.wav").exists()
     (tmp_path / "rows.csv").write_text("text,label\na,b\n")
     assert "pip install transformers" in call(bin_ / "nanopref", "train_decision", "--data_dir=rows.csv", status=2)
     call(bin_ / "python", "-c", "import utils; from nanopref import Decider; import utils as again; assert again.OWN")
 
+    call(bin_ / "pip", "install", "--no-compile", f"{wheel}[music,voice]")
+    call(bin_ / "pip", "install", "--no-deps", "tinysoundfont", "resemblyzer")
+    write_the_readers_files()
+    music = arguments([], test_make_music.QUICK | {"input": BOOK})
+    follow_the_last_line(call(bin_ / "nanopref", "make_music", *music), bin_)
+    voice = arguments([], test_make_voice.QUICK | {"input": "speech"})
+    follow_the_last_line(call(bin_ / "nanopref", "make_voice", *voice), bin_)
+    assert (tmp_path / "hello.wav").exists()
+
     call(bin_ / "pip", "uninstall", "-y", "nanopref")
-    call(bin_ / "pip", "install", f"git+file://{clone}")
-    assert installed_names(bin_ / "python") == {"nanopref"}
+    call(bin_ / "pip", "install", f"nanopref[music,voice] @ git+file://localhost{clone}")
+    assert installed_files(bin_ / "python") == of_the_wheel
     assert "is complete" in call(bin_ / "nanopref", *dpo, "--gradient_accumulation_steps=2")

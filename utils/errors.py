@@ -7,6 +7,7 @@ import errno
 import importlib.util
 import os
 import runpy
+import shlex
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -32,6 +33,12 @@ _T = TypeVar("_T")
 
 class UserError(Exception):
     """Something that the user can put right. The message names the cause and the remedy."""
+
+
+def as_typed(script: str, *arguments: str) -> str:
+    """The command that runs a script: an installed package has no file of that name at hand."""
+    is_clone = (Path(__file__).resolve().parents[1] / "pyproject.toml").exists()
+    return shlex.join([*(["python", script] if is_clone else ["nanopref", script.removesuffix(".py")]), *arguments])
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from .errors import UserError
+from .errors import UserError, as_typed
 from .files import fingerprint, hash_file, read_json, write_json
 from .hub import SETTINGS_FILES, download, download_weights, is_hub_id, named_weights
 
@@ -61,7 +61,7 @@ def find_model(name: str, setting: str, with_weights: bool = True) -> Path:
         raise UserError(f"{setting}={name} holds no {lacking}. Give a finished run, a model folder or a hub id.")
     raise UserError(
         f"{setting}={name} holds no model. Correct the path, or make one with: "
-        f"python train_pretrain.py config/pretrain_base.py --out_dir={name}"
+        + as_typed("train_pretrain.py", "config/pretrain_base.py", f"--out_dir={name}")
     )
 
 

@@ -7,6 +7,7 @@ JSON can hold. A key is a setting's name, or one of those in `_WORDING`. Keys ar
 
 import json
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -21,6 +22,7 @@ from .errors import UserError
 
 _T = TypeVar("_T")
 _MOST_SHOWN = 8
+_HASH = re.compile("[0-9a-f]{16,}")
 _WORDING = {  # for messages only
     "adapter": "the adapter (lora_r, lora_alpha, lora_targets)",
     "data": "the data in data_dir",
@@ -125,7 +127,7 @@ def differences(stored: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     before, now = migrated(stored), json.loads(json.dumps(now))
     before = funcy.project(ADDED, now) | before
     changed = [
-        f"{_WORDING.get(key, key)} was {before[key]}, now {value}"
+        _WORDING.get(key, key) + (" changed" if _HASH.fullmatch(str(value)) else f" was {before[key]}, now {value}")
         for key, value in now.items()
         if key in before and before[key] != value
     ]

@@ -1,6 +1,5 @@
 """How a recipe, such as make_voice.py, runs the other scripts in turn, and goes on after a stop."""
 
-import shlex
 import signal
 import subprocess
 import sys
@@ -8,7 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from .errors import UserError
+from .errors import UserError, as_typed
 from .files import fingerprint, is_ours, read_json, refuse_to_replace, write_json
 from .model_files import has_finished
 
@@ -18,7 +17,7 @@ _HOME = Path(__file__).resolve().parents[1]
 def run_script(script: str, arguments: list[str], **settings: Any) -> None:
     """Print the command, and run it. A trainer knows by itself where it stopped, or that it is complete."""
     flags = [f"--{name}={_as_flag(value)}" for name, value in settings.items() if value is not None]
-    print(f"\n$ {shlex.join(['python', script, *arguments, *flags])}", flush=True)
+    print(f"\n$ {as_typed(script, *arguments, *flags)}", flush=True)
     quiet = subprocess.DEVNULL if script == "evaluate.py" else None  # its table is enough, and goes to stderr
     with subprocess.Popen([sys.executable, _HOME / script, *arguments, *flags], stdout=quiet) as job:
         # The script decides what a signal means: a trainer saves, and the listening page writes its pairs.

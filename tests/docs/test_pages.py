@@ -43,7 +43,7 @@ def test_every_flag_is_a_setting_and_in_a_command_one_of_its_script(page):
     scripts = {path.name for path in ROOT.glob("*.py") if "= configure(" in path.read_text()}
     for script, rest in re.findall(r"\b(\w+\.py)( [^`\n]*)", text):
         if script in scripts:
-            assert set(re.findall(r" --(\w+)", rest)) <= settings_of(script), (script, rest)
+            assert set(re.findall(r" --(\w+)", rest)) <= settings_of(script) | {"help"}, (script, rest)
     known = OF_OTHER_PROGRAMS.union(*map(settings_of, scripts))
     assert set(re.findall(r"--(\w+)(?![\w-])", re.sub(r".*-m bench.*", "", text))) <= known
 

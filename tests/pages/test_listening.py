@@ -241,6 +241,16 @@ def test_a_double_press_is_one_vote(texts, page, tmp_path, way):
     assert len(read_jsonl(tmp_path / "votes.jsonl")) == 1
 
 
+def test_a_slip_can_be_undone_at_once(texts, page):
+    page.goto(texts(FOUR))
+    expect(page.locator("[data-choice=a]")).to_be_enabled()
+    page.evaluate("() => { window.setTimeout = () => {}; }")  # so the pause after a vote never ends
+    page.keyboard.press("a")
+    counted(page, 1, 4)
+    page.keyboard.press("u")
+    counted(page, 0, 4)
+
+
 @pytest.mark.firefox
 def test_clips_take_no_vote_until_both_have_played_and_the_reference_plays(serve_rows, page, tmp_path):
     voice = tone(tmp_path / "voice.wav", 300, 7)

@@ -122,6 +122,12 @@ def test_a_conversation_is_shown_as_turns(page, online, tmp_path):
         ((0.05, 5.6, 0.8), "better", "The voice is intelligible, natural, like the speaker"),
         ((0.11, 3.7, 0.77), "doubtful", "The voice is nearly intelligible, not natural, nearly like the speaker"),
         ((0.4, 5.6, 0.5), "worse", "The voice is not intelligible, natural, not like the speaker"),
+        (
+            (0.9, 3, 0.6),
+            "worse",
+            "The voice is not intelligible, not natural, not like the speaker. "
+            "Even the recordings have 80% word errors through the codec",
+        ),
     ],
 )
 def test_a_voice_is_set_against_real_clips_with_scales_and_fits_a_phone(page, tmp_path, tuned, tone, headline):
@@ -129,6 +135,7 @@ def test_a_voice_is_set_against_real_clips_with_scales_and_fits_a_phone(page, tm
     shutil.copytree(folder / "pretrained", folder / "tuned")
     titles = {"wer": "WER", "quality": "Quality", "speaker": "Similarity"}
     stages = {"real recordings": (0.03, 5.9, 0.83), "baseline": (0.5, 3, 0.7), "checkpoint": tuned}
+    stages["codec round trips"] = (0.8 if "codec" in headline else 0.1, 5.3, 0.8)
     table = {
         stage: {
             name: {"value": v, "interval": [v, v]} for name, v in zip([*titles, "flawed"], [*values, 0], strict=True)

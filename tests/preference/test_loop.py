@@ -51,6 +51,8 @@ def test_sampling_over_ranks_or_across_an_interruption_gives_the_same_samples(sa
     assert (tmp_path / "two" / "samples.jsonl").read_bytes() == whole
     before = snapshot(sampling["out_dir"])
     assert "temperature" in refused("sample.py", **sampling, temperature=0.5)
+    assert "dtype was float32, now int8" in refused("sample.py", **sampling, dtype="int8")
+    assert "the prompts changed" in refused("sample.py", **sampling | {"prompts": None, "prompt": "mat"})
     assert snapshot(sampling["out_dir"]) == before
 
 

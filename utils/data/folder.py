@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..errors import UserError
+from ..errors import UserError, as_typed
 from ..files import (
     Spool,
     fingerprint,
@@ -251,9 +251,9 @@ def _checksums(manifest: dict[str, Any]) -> list[str]:
 
 def _read_manifest(path: Path) -> dict[str, Any]:
     if not (path / _MANIFEST).is_file():
+        command = as_typed("prepare_memmap.py", "--input=YOUR_DATA", f"--out_dir={path}")
         raise UserError(
-            f"There is no prepared data in {path}. Make it with: python prepare_memmap.py --input=YOUR_DATA "
-            f"--out_dir={path} (or, for the demo, with no arguments)."
+            f"There is no prepared data in {path}. Make it with: {command} (or, for the demo, with no arguments)."
         )
     manifest = read_json(path / _MANIFEST, _FORMAT)
     if not manifest.keys() >= {"kind", "streams", "dtype", "prompt_dtype", "datasets", "files"}:

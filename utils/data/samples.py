@@ -10,7 +10,7 @@ import funcy
 import numpy as np
 from pydantic import TypeAdapter
 
-from ..errors import UserError, at
+from ..errors import UserError, as_typed, at
 from ..files import Spool, fingerprint, is_ours, read_json
 from ..resuming import read_lines
 from .tables import read_table, renamed
@@ -30,7 +30,7 @@ def read_samples(path: Path, renames: Mapping[str, str] = {}) -> tuple[Path, dic
     """The folder, the settings that made it, and its samples. A samples.jsonl made elsewhere has no settings."""
     file = path / "samples.jsonl" if path.is_dir() else path
     if not file.is_file():
-        raise UserError(f"There are no samples at {path}. Make some with: python sample.py --out_dir={path}")
+        raise UserError(f"There are no samples at {path}. Make some with: {as_typed('sample.py', f'--out_dir={path}')}")
     record = file.with_name("config.json")
     settings = read_json(record, FORMAT) if is_ours(record) else {}
     rows = read_table(file, None, (*TABLE_FIELDS, *renames))

@@ -2,7 +2,6 @@
 
 import math
 import runpy
-import shlex
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from torch import Tensor
 from ..data.batch import Streams
 from ..data.folder import Data
 from ..data.lengths import LENGTH_NAMES
-from ..errors import UserError
+from ..errors import UserError, as_typed
 from ..settings import Config, Count, Positive, Whole
 from . import GPTConfig
 from .architecture import SHAPE_NAMES
@@ -129,8 +128,8 @@ def refuse_unadopted(path: Path, config: Mapping[str, Any], paired: bool) -> Non
         flags |= {name: config[name] for name in names if name in config}
     elif not (path / "train.bin").is_file():
         return
-    command = shlex.join(f"--{name}={value}" for name, value in flags.items() if value is not None)
+    command = as_typed("prepare_memmap.py", *(f"--{key}={value}" for key, value in flags.items() if value is not None))
     raise UserError(
         f"{path} holds shards with no manifest. This adopts them where they are, with no copy (if the folder is "
-        f"read-only, add --out_dir and train on that):\n  python prepare_memmap.py {command}"
+        f"read-only, add --out_dir and train on that):\n  {command}"
     )

@@ -1,6 +1,5 @@
 """A GPT run's report: samples from its model and from the one that it started from, and a reward's verdict on them."""
 
-import shlex
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -13,7 +12,7 @@ import torch
 from ..data.folder import Data
 from ..data.processor import SPEECH_FORMAT_FILE
 from ..data.samples import Sample, prompt_as_text
-from ..errors import UserError
+from ..errors import UserError, as_typed
 from ..layouts import prompts_of_data
 from ..layouts.layout import Layout, Request
 from ..nn.generation import Sampling, published_for
@@ -163,13 +162,15 @@ def _compare(
 def _command(data: Data, folder: Path, start: Path | None) -> str:
     reward = "model:YOUR_REWARD_MODEL"
     if data.holds_recordings:
-        reward = "pitch" if list(data.datasets) == ["melodies"] else "wer,quality"
+        codec = data.processor.codec
+        is_speech = data.processor.speech_format or (codec and codec.is_aligned)
+        reward = "pitch" if list(data.datasets) == ["melodies"] else "wer,quality" if is_speech else "YOUR_REWARD"
     baseline = [f"--baseline={start}"] if start and start.exists() else []
     prompts = "YOUR_PROMPTS.txt" if data.kind == "corpus" else data.path
     flags = [f"--checkpoint={folder}", *baseline, f"--prompts={prompts}", "--num_samples=4", f"--reward={reward}"]
     if baseline and data.holds_recordings and not data.streams["semantic_n_codebooks"]:  # which the baseline may lack
         flags.append(f"--speech_format={data.path / SPEECH_FORMAT_FILE}")
-    return shlex.join(["python", "evaluate.py", *flags])
+    return as_typed("evaluate.py", *flags)
 
 
 def _here_or_on_cpu(work: Callable[[torch.device], _T], device: torch.device) -> _T:

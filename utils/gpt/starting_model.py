@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..data.processor import Processor
-from ..errors import UserError
+from ..errors import UserError, as_typed
 from ..model_files import hash_weights
 from ..nn.lora import Adapter, is_adapter_weight, stored_name
 from ..train.preloading import Preloaded, copy_to_node
@@ -36,9 +36,10 @@ def open_start(
     preloaded: Preloaded | None, ranks: Ranks, is_tuned: bool, *, dry_run: bool, local_cache_dir: str | None
 ) -> Start:
     if preloaded is None and is_tuned:
+        command = as_typed("train_pretrain.py", "config/pretrain_base.py")
         raise UserError(
-            "Tuning needs a model to start from. Make one with: python train_pretrain.py config/pretrain_base.py, and "
-            "give its out_dir as --preload_checkpoint."
+            f"Tuning needs a model to start from. Make one with: {command}, and give its out_dir as "
+            "--preload_checkpoint."
         )
     if preloaded is None:
         return Start()

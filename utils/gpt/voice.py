@@ -26,6 +26,7 @@ _STAGES = {  # evaluate.py's names -> ours
     DIFFERENCE: "Tuned - pretrained (95% interval)",
 }
 _N_SHOWN = 8
+_MOST_LOST_WORDS = 0.25  # by the codec; a well-trained vocoder loses less than a tenth
 
 
 class _Quality(NamedTuple):
@@ -150,6 +151,10 @@ def write_voice_page(
     sections = [Section("Clips", "All but the recordings are synthetic speech.", ["Prompt", *folders], rows)]
     faults = grave_faults({"pretraining": folder / "pretrained", "tuning": folder / "tuned"})
     errors = next(iter(titles))
+    coded = table["codec round trips"][errors]["value"] if "codec round trips" in table else 0
+    if coded > table["real recordings"][errors]["value"] + _MOST_LOST_WORDS:
+        remedy = "In a new out_dir, prepare with more vocoder_iters or more recordings, or with --vocoder=None."
+        faults.append(Fault(f"Even the recordings have {coded:.0%} word errors through the codec", remedy))
     if table[DIFFERENCE][errors]["interval"][0] > 0:
         faults.append(Fault("Tuning has raised the word errors", "Use the voice in pretrained/."))
     return render_page(folder, folder.resolve().name, settings, given, answer, sections, faults)

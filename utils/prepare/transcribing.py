@@ -60,7 +60,8 @@ def transcribed(records: Sequence[Record], folder: Path, model: str, language: s
             writer.writeheader()
             writer.writerows(rows)
         journal.unlink()
-    print(f"{len(rows):,} sentences are in {table}. They are model-labelled: correct any, and prepare them again.")
+    print(f"{len(rows):,} model-labelled sentences are in {table}.")
+    print("To correct any, press Ctrl-C now, edit that file, and run the same command again.", flush=True)
     return table
 
 

@@ -40,7 +40,8 @@ def write_data_folder(target: Target, survey: Survey, maker: RowMaker, report: R
         report.notes.append(f"the test rows are kept apart; to measure on them: evaluate.py --data_dir={test.path}")
     else:
         remove_test_rows(test.path)
-    if names := sorted(survey.fields - {"dataset", "cover_of", *["tags"] * maker.layout.reads_tags}):
+    used = {"dataset", "cover_of", "chosen_audio", "rejected_audio", *["tags"] * maker.layout.reads_tags}
+    if names := sorted(survey.fields - used):
         report.notes.append(f"not trained on, and kept in metas_*.jsonl: {', '.join(names)}")
     return lines + report.lines() + (length_bias(lengths) if _kind_of(survey) == "pairs" else [])
 

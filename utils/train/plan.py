@@ -100,7 +100,7 @@ class Schedule:
 
     def notes(self, n_steps: int) -> Iterator[str]:
         if self.warmup > n_steps > 0:
-            yield f"the run ends within its warm-up of {self.warmup:,} steps, below learning_rate"
+            yield f"the run ends within its warm-up of {self.warmup:,} steps, below learning_rate: lower warmup_iters"
         elif self.warmup > self.decay_iters > 0:
             yield "lr_decay_iters lies within the warm-up, so the rate drops to min_lr as soon as that ends"
         elif self.stable_iters and self.decay_start >= n_steps:

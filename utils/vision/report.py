@@ -1,6 +1,5 @@
 """A vision-language run's report: some answers, with where each glance looked."""
 
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
+from ..errors import as_typed
 from ..nn.generation import Sampling
 from ..pages.figures import png
 from ..pages.report import Cell, Section, logged_rows, write_page
@@ -39,9 +39,9 @@ def write_vision_report(folder: Path, examples: Scenes) -> None:
 
 def _commands(folder: Path) -> str:
     samples = folder / "samples"
-    sample = ["python", "sample.py", f"--checkpoint={folder}", "--prompts=HELD_OUT.jsonl", f"--out_dir={samples}"]
-    rank = ["python", "rank.py", f"--samples={samples}", "--reward=YOUR_REWARD.py:score"]
-    return f"{shlex.join([*sample, '--num_samples=4'])}\n{shlex.join(rank)}\n# and both again for the starting model"
+    sample = [f"--checkpoint={folder}", "--prompts=HELD_OUT.jsonl", f"--out_dir={samples}", "--num_samples=4"]
+    rank = as_typed("rank.py", f"--samples={samples}", "--reward=YOUR_REWARD.py:score")
+    return f"{as_typed('sample.py', *sample)}\n{rank}\n# and both again for the starting model"
 
 
 def _frames(answerer: Answerer, scene: Scene) -> Cell:
