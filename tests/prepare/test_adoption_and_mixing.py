@@ -198,7 +198,7 @@ def test_a_filter_equals_preparing_just_those_rows_and_reuses_the_cache(mixed, d
     for rows, message in (
         ([2, 3, 4], "half a pair"),
         ([46, 47], "rows 0 to 45"),
-        ([0, 1], "filtered_indices_path was"),
+        ([0, 1], "filtered_indices_path changed"),
     ):
         path.write_text(json.dumps({"train": rows}))
         assert message in refused("train_dpo.py", **dpo, filtered_indices_path=path)

@@ -139,7 +139,7 @@ def test_a_broken_file_is_named_and_skipped_only_on_request(vlm, scenes, tmp_pat
     output = run("train_vlm.py", **vlm, skip_broken=True)
     assert "skipped 3 broken rows" in output and "7.mp4" in output and "8 training rows" in output
     photo(folder / "8.png", "blue")
-    assert "the data in data_dir was" in refused("train_vlm.py", **vlm, skip_broken=True)
+    assert "the data in data_dir changed" in refused("train_vlm.py", **vlm, skip_broken=True)
 
 
 def test_text_ratio_sets_the_share_of_text_rows(vlm):
